@@ -1,0 +1,130 @@
+"""A network under one method: its constraint, optimizers and schedules, and one step of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, LRScheduler, MultiStepLR
+
+import gen_stiefel as gs
+from gen_stiefel.experiments.distributed import World
+from gen_stiefel.experiments.methods import METHODS
+from gen_stiefel.experiments.settings import Settings
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The factor, and the shares of the run at which it applies: epochs 60, 120, 160 of 200, or of 160.
+_STEP_DECAYS = {"step": (0.2, (0.3, 0.6, 0.8)), "step-svhn": (0.1, (0.375, 0.75))}
+
+
+class Learner:
+    """Constrains `model` in place and trains it for `steps` steps, as resolved `settings` say."""
+
+    def __init__(
+        self, model: nn.Module, settings: Settings, steps: int, world: World, compile: bool = False
+    ) -> None:
+        self.model, self.settings, self.device = model, settings, world.device
+        self.manifold = METHODS[settings.method].manifold
+        model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.manifold:
+            gs.constrain(
+                model, self.manifold, overlap=settings.overlap or "identity", init="random"
+            )
+
+        self.optimizers = _optimizers(model, settings)
+        self.schedulers = [_decay(optimizer, settings, steps) for optimizer in self.optimizers]
+        self.search_steps = round((settings.search_fraction or 0) * steps)
+        if settings.search_fraction is not None:
+            search = gs.optim.SearchThenTrain(self.optimizers[0], self.search_steps)
+            self.schedulers[0] = ChainedScheduler([self.schedulers[0], search])
+        self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
+
+        shared = world.wrap(model)
+        self._forward = torch.compile(shared, dynamic=False) if compile else shared
+
+    @property
+    def lr(self) -> float:
+        """The kernels' current rate."""
+        return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Learn from one batch, and return its cross-entropy without waiting for the device."""
+        with self._autocast():
+            loss = objective = cross_entropy(self._forward(images), labels)
+        if strength := self.settings.orthogonality_penalty:
+            objective = loss + gs.orthogonality_penalty(self.model, strength)
+        self.scaler.scale(objective).backward()
+        for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+            scheduler.step()
+        self.scaler.update()
+        return loss.detach()
+
+    @torch.no_grad()
+    def score(self, images: Tensor, labels: Tensor) -> Tensor:
+        """A batch's summed cross-entropy, its number of mistakes and its size."""
+        with self._autocast():
+            logits = self.model(images).float()
+        loss = cross_entropy(logits, labels, reduction="sum")
+        return torch.stack([loss, (logits.argmax(1) != labels).sum(), loss.new_tensor(len(labels))])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "scaler": self.scaler,
+            **{f"optimizer{i}": optimizer for i, optimizer in enumerate(self.optimizers)},
+            **{f"scheduler{i}": scheduler for i, scheduler in enumerate(self.schedulers)},
+        }
+
+    def _autocast(self) -> torch.autocast:
+        dtype = _DTYPES[self.settings.precision]
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+
+def _optimizers(model: nn.Module, settings: Settings) -> list[Optimizer]:
+    """The kernels' optimizer, then Nesterov SGD for the rest, as both papers' code has it."""
+    assert settings.lr is not None, "the settings are not resolved"
+    nesterov: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.momentum > 0}
+    optimizer = METHODS[settings.method].optimizer
+    if optimizer is None:
+        return [
+            SGD(model.parameters(), settings.lr, weight_decay=settings.weight_decay, **nesterov)
+        ]
+
+    groups = gs.param_groups(
+        model,
+        settings.lr,
+        euclidean_lr=settings.euclidean_lr,
+        overlap_lr=settings.overlap_lr,
+        weight_decay=settings.weight_decay,
+        overlap_penalty=settings.overlap_penalty or 0.0,
+        overlap_power=settings.overlap_power or 2.0,
+    )
+    offered = {
+        "momentum": settings.manifold_momentum,
+        "betas": (settings.manifold_momentum, 0.99),
+        "iterations": settings.iterations,
+        "gradient": settings.gradient,
+    }
+    del offered["momentum" if "adam" in settings.method else "betas"]
+    options = {name: value for name, value in offered.items() if value is not None}
+    constrained = [group for group in groups if group["name"] in ("manifold", "overlap")]
+    plain = [group for group in groups if group["name"] in ("decay", "no_decay")]
+    return [optimizer(constrained, lr=settings.lr, **options), SGD(plain, **nesterov)]
+
+
+def _decay(optimizer: Optimizer, settings: Settings, steps: int) -> LRScheduler:
+    """Counted in steps, so that a run of a few epochs has the same shape as a long one."""
+    if settings.schedule == "cosine":
+        return CosineAnnealingLR(optimizer, steps)
+    factor, shares = _STEP_DECAYS[settings.schedule]
+    return MultiStepLR(optimizer, [max(1, round(share * steps)) for share in shares], factor)

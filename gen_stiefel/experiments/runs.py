@@ -1,0 +1,154 @@
+"""The run folder: what it holds, and how it is written so that a crash loses nothing."""
+
+import json
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch.utils.tensorboard import SummaryWriter
+
+from gen_stiefel.experiments.errors import ExperimentError, RunInUse
+from gen_stiefel.experiments.settings import Settings, flag
+
+FORMAT = 1
+"""Every later release must read folders of this format. A new setting defaults to None."""
+
+Record = dict[str, Any]
+_OUTPUTS = ("metrics.json", "result.json", "checkpoint.pt", "model.pt")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, which need not exist yet."""
+
+    folder: Path
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "run.json").exists()
+
+    @cached_property
+    def description(self) -> Record:
+        """Format, settings, number of processes, data, versions and hardware."""
+        description = self._read_json("run.json")
+        if not isinstance(description, dict) or not {"format", "settings"} <= description.keys():
+            raise ExperimentError(f"{self.folder / 'run.json'} does not describe a run.")
+        known = {field.name for field in fields(Settings)}
+        if description["format"] != FORMAT or description["settings"].keys() - known:
+            raise ExperimentError(f"{self.folder} was written by a newer gen-stiefel. Upgrade it.")
+        return description
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.description["settings"])
+
+    @property
+    def metrics(self) -> list[Record]:
+        """One record for each whole epoch."""
+        return self._read_json("metrics.json") or []
+
+    @property
+    def result(self) -> Record | None:
+        """The outcome, once the run has finished or diverged."""
+        return self._read_json("result.json") or None
+
+    def check(self, settings: Settings) -> None:
+        """Refuse a folder that holds anything but a run with these settings."""
+        if not self.exists:
+            if taken := [name for name in _OUTPUTS if (self.folder / name).exists()]:
+                raise ExperimentError(
+                    f"{self.folder} already has a {taken[0]}. Choose another --out."
+                )
+            return
+        stored = asdict(self.settings)
+        changes = [
+            f"{flag(name)} is {stored[name]} there, not {value}"
+            for name, value in asdict(settings).items()
+            if value != stored[name]
+        ]
+        if changes:
+            raise ExperimentError(
+                f"{self.folder} holds another run: {'; '.join(changes)}. Choose another --out."
+            )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other processes out. The system frees the lock however this process ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise RunInUse(f"Another process is training in {self.folder}.") from None
+        with held:
+            yield
+
+    def begin(self, description: Record) -> Record | None:
+        """Describe a new run, or return the checkpoint from which an old one goes on."""
+        if not self.exists:
+            self.write_json("run.json", {"format": FORMAT, **description})
+        if self.description["data"]["checksums"] != description["data"]["checksums"]:
+            raise ExperimentError(f"The images have changed since {self.folder} was begun.")
+        if (processes := self.description["processes"]) != description["processes"]:
+            raise ExperimentError(
+                f"{self.folder} was begun with {processes} process(es). Resume it with as many, "
+                "because batch statistics depend on the number."
+            )
+        if not (self.folder / "checkpoint.pt").exists():
+            return None
+        checkpoint = self.load("checkpoint.pt")
+        self._publish(checkpoint["metrics"])  # a crash may have come just after the checkpoint
+        return checkpoint
+
+    def save_epoch(self, state: Record, metrics: list[Record]) -> None:
+        """The checkpoint holds the metrics too, so the two can never disagree."""
+        self.save("checkpoint.pt", {"state": state, "metrics": metrics})
+        self._publish(metrics)
+
+    def _publish(self, metrics: list[Record]) -> None:
+        self.write_json("metrics.json", metrics)
+        latest = metrics[-1]
+        # The purge hides whatever an interrupted attempt logged for this epoch.
+        with SummaryWriter(str(self.folder / "tensorboard"), purge_step=latest["epoch"]) as events:
+            for name, value in latest.items():
+                if isinstance(value, float):
+                    events.add_scalar(name, value, latest["epoch"])
+
+    def save(self, name: str, state: Record) -> None:
+        with self._replacing(name) as file:
+            torch.save(state, file)
+
+    def load(self, name: str) -> Record:
+        try:
+            state: Record = torch.load(self.folder / name, map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+            raise ExperimentError(f"{self.folder / name} is missing or damaged.") from error
+        return state
+
+    def write_json(self, name: str, value: object) -> None:
+        with self._replacing(name) as file:
+            file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+    def _read_json(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise ExperimentError(f"{self.folder / name} is damaged: {error}") from error
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[IO[bytes]]:
+        """Readers see the old file or the whole new one, even after a power cut."""
+        partial = self.folder / f".{name}.partial"
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.folder / name)
