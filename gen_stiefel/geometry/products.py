@@ -1,0 +1,77 @@
+"""Matrix products, where nearly all of a step's time goes."""
+
+import torch
+from torch import Tensor
+
+from gen_stiefel.geometry.precision import needs_grad
+
+# torch.matmul goes to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch
+# also ships and which torch.compile calls through this operator, is twice as fast there.
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_ONEDNN_MIN_WORK = 2**22  # multiply-adds; below this its set-up costs more than it saves
+_PANEL_WIDTH = 64
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b. A column-major `a`, such as a kernel's point, gives a column-major result."""
+    if a.stride(-2) == 1 and a.stride(-1) != 1:
+        return _row_major_matmul(b.mT, a.mT).mT
+    return _row_major_matmul(a, b)
+
+
+def _row_major_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not _suits_onednn(a, b):
+        return a @ b
+    if b.dim() > 2:
+        if a.shape[:-2] != b.shape[:-2]:
+            return a @ b
+        return torch.stack([_row_major_matmul(*pair) for pair in zip(a, b, strict=True)])
+    weight = b.mT.resolve_neg()
+    if not (weight.is_contiguous() or b.is_contiguous()):
+        weight = weight.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, weight, None, "none", [], "")
+    return product
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.shape[-2] * a.shape[-1] * b.shape[-1] >= _ONEDNN_MIN_WORK
+        and _HAS_ONEDNN
+        and a.is_cpu
+        and a.dtype == b.dtype == torch.float32
+        and a.numel() > 0
+        and bool(torch.backends.mkldnn.enabled)
+        and not needs_grad(a, b)
+    )
+
+
+def hermitian_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return aᴴb, given that it is Hermitian. A large one is computed below the diagonal only."""
+    p = a.shape[-1]
+    if p < 4 * _PANEL_WIDTH or not a.is_cpu or needs_grad(a, b):
+        return matmul(a.mH, b)
+    # With columns contiguous, every panel is a view.
+    left = a.mH.contiguous()
+    right = left.mH if b is a else b.mT.contiguous().mT
+    product = a.new_empty(*a.shape[:-2], p, p)
+    for start in range(0, p, _PANEL_WIDTH):
+        stop = start + _PANEL_WIDTH
+        panel = matmul(left[..., start:, :], right[..., start:stop])
+        product[..., start:stop, start:] = panel.mH
+        product[..., start:, start:stop] = panel
+    return product
+
+
+def trace_inner(a: Tensor, b: Tensor) -> Tensor:
+    """Return Re tr(aᴴb), shaped (..., 1, 1)."""
+    return (a.conj() * b).real.sum((-2, -1), keepdim=True)
+
+
+def identity_like(square: Tensor) -> Tensor:
+    return torch.eye(square.shape[-1], dtype=square.dtype, device=square.device)
+
+
+def minus_identity(square: Tensor) -> Tensor:
+    return square - identity_like(square)
