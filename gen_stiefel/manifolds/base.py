@@ -1,0 +1,142 @@
+"""What all our manifolds share: argument checks, kernel shapes and the membership tests."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gen_stiefel._geoopt import Manifold, ManifoldTensor, size2shape
+from gen_stiefel.geometry.kernel import KernelLayout
+from gen_stiefel.geometry.precision import require_precision
+from gen_stiefel.geometry.scalars import safe_sqrt
+
+Verdict = tuple[bool, str | None]
+
+
+class ConstraintManifold(Manifold):
+    """A manifold given by an equation, whose points may be shaped as a layer's weight.
+
+    As in geoopt, `x` and `y` are points and `u` and `v` are vectors. Methods broadcast over
+    leading dimensions, return fresh tensors and are differentiable.
+    """
+
+    name: str
+    ndim: int
+    equation: str
+    reversible = False
+
+    def __init__(self, kernel: KernelLayout | None) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.layer_name = ""  # set by `constrain`, for error messages
+
+    @abstractmethod
+    def constraint_error(self, x: Tensor) -> Tensor:
+        """Return the largest violation of the constraint, for each point."""
+
+    @abstractmethod
+    def _normal_part(self, x: Tensor, u: Tensor) -> Tensor:
+        """Return how far `u` is from tangent, for each point."""
+
+    @abstractmethod
+    def _shape_fault(self, shape: Sequence[int]) -> str | None:
+        """Say why a tensor with enough dimensions cannot be a point."""
+
+    @abstractmethod
+    def _sample(self, noise: Tensor) -> Tensor:
+        """Turn white noise into a uniform point."""
+
+    @abstractmethod
+    def _first_axes(self, zeros: Tensor) -> Tensor:
+        """Return the point nearest to the first coordinate axes."""
+
+    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
+        return safe_sqrt(self.inner(x, u, keepdim=keepdim))
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        squared: Tensor = self.inner(x, self.logmap(x, y), keepdim=keepdim)
+        return squared
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self.norm(x, self.logmap(x, y), keepdim=keepdim)
+
+    def random(
+        self,
+        *size: Any,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Draw uniformly distributed points. By default they have the dtype and device of S."""
+        noise = self._zeros(size, dtype, device).normal_(generator=generator)
+        point: Tensor = ManifoldTensor(self._sample(noise), manifold=self)
+        return point
+
+    def origin(
+        self,
+        *size: Any,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Return the point nearest to the first coordinate axes. `seed` is unused."""
+        axes = self._first_axes(self._zeros(size, dtype, device))
+        point: Tensor = ManifoldTensor(axes, manifold=self)
+        return point
+
+    def _zeros(self, size: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+        zeros = torch.zeros(
+            size2shape(*size), dtype=dtype or self.dtype, device=device or self.device
+        )
+        return self._checked(zeros)[0]
+
+    def _checked(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Refuse what cannot be a point or a vector; give the rest one dtype and one shape."""
+        tensors = tuple(map(torch.as_tensor, tensors))
+        first = tensors[0]
+        self._assert_check_shape(first.shape, "x")
+        for tensor in tensors:
+            require_precision(tensor.dtype, f"a tensor given to {self.name}")
+            if tensor.shape[-self.ndim :] != first.shape[-self.ndim :]:
+                raise ValueError(
+                    f"shapes {tuple(first.shape)} and {tuple(tensor.shape)} differ in more than "
+                    "their batch dimensions"
+                )
+        if all(t.shape == first.shape and t.dtype == first.dtype for t in tensors):
+            return tensors
+        dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+        broadcast: Sequence[Tensor] = torch.broadcast_tensors(*(t.to(dtype) for t in tensors))
+        return broadcast
+
+    def _per_point(self, values: Tensor, keepdim: bool) -> Tensor:
+        """With `keepdim`, shape one value a point so that it broadcasts against the points."""
+        return values.reshape(values.shape + (1,) * self.ndim) if keepdim else values
+
+    def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
+        fault: str | None
+        if len(shape) < self.ndim:
+            fault = f"{self.name} needs at least {self.ndim} dimensions"
+        elif self.kernel and tuple(shape[-self.ndim :]) != self.kernel.shape[-self.ndim :]:
+            fault = f"this manifold holds kernels of shape {self.kernel.shape}"
+        else:
+            fault = self._shape_fault(shape)
+        return fault is None, fault and f"`{name}` has shape {tuple(shape)}, but {fault}"
+
+    def _check_point_on_manifold(
+        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        error = self.constraint_error(x).detach()
+        if (error <= atol).all():
+            return True, None
+        return False, f"{self.equation} is off by {error.max():.1e}, more than atol={atol}"
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        normal = self._normal_part(x, u).detach()
+        if (normal <= atol + rtol * self.norm(x, u).detach()).all():
+            return True, None
+        return False, f"`u` has a normal part of {normal.max():.1e} (atol={atol}, rtol={rtol})"
