@@ -1,0 +1,118 @@
+"""What the four optimizers share: checks, the stored format, and the outline of a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gen_stiefel._geoopt import Euclidean
+from gen_stiefel.geometry.precision import full_precision, require_precision
+from gen_stiefel.manifolds.base import ConstraintManifold
+from gen_stiefel.optim.options import check_options
+from gen_stiefel.optim.plain import Group
+
+FORMAT_VERSION = 1
+
+Moves = list[tuple[Group, list[Tensor]]]
+
+
+class ManifoldOptimizer(torch.optim.Optimizer, ABC):
+    """Moves the points of one family of manifolds, and plain parameters as torch.optim does."""
+
+    manifold_type: type[ConstraintManifold]
+    learns_overlap = False
+
+    def __init__(self, params: ParamsT, **options: Any) -> None:
+        check_options(options)
+        super().__init__(params, {**options, "format_version": FORMAT_VERSION})
+
+    @abstractmethod
+    def _move_points(self, moves: Moves) -> None:
+        """Update each group's points that have a gradient."""
+
+    @abstractmethod
+    def _move_plain(self, params: list[Tensor], group: Group) -> None:
+        """Update one group's plain parameters that have a gradient."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            check_options(param_group)
+            if is_overlap_group(param_group) and not self.learns_overlap:
+                raise TypeError(f"{type(self).__name__} cannot learn an overlap: use CayleySGD")
+            for param in param_group["params"]:
+                self._is_point(param)
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            if group.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise ValueError(
+                    f"the optimizer was saved in format version {group['format_version']}, and "
+                    f"this gen_stiefel reads up to {FORMAT_VERSION}: upgrade gen_stiefel"
+                )
+            if missing := sorted(self.defaults.keys() - group.keys() - {"differentiable"}):
+                raise ValueError(
+                    f"this state was not saved by {type(self).__name__}: it lacks {missing}"
+                )
+        super().load_state_dict(state_dict)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Take one step. `closure`, if given, is called once and its loss returned."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+
+        moves: Moves = []
+        plain: Moves = []
+        for group in self.param_groups:
+            if not is_overlap_group(group):
+                moves.append((group, []))
+                plain.append((group, []))
+                for param in group["params"]:
+                    if param.grad is not None:
+                        (moves if self._is_point(param) else plain)[-1][1].append(param)
+
+        with torch.no_grad():
+            # Points go first: if one fails, nothing has been overwritten.
+            device = next((points[0].device for _, points in moves if points), torch.device("cpu"))
+            with full_precision(device):
+                self._move_points(moves)
+            for group, params in plain:
+                if params:
+                    self._move_plain(params, group)
+        return loss
+
+    def _is_point(self, param: Tensor) -> bool:
+        """Tell a point from a plain parameter, and refuse what is neither."""
+        manifold = getattr(param, "manifold", None)
+        if isinstance(manifold, self.manifold_type):
+            require_precision(param.dtype, manifold.layer_name or "a constrained parameter")
+            if param.grad is not None and param.grad.is_sparse:
+                raise TypeError(f"{type(self).__name__} needs dense gradients on {manifold.name}")
+            return True
+        if manifold is not None and not isinstance(manifold, Euclidean):
+            raise TypeError(
+                f"{type(self).__name__} cannot move a parameter on the {manifold}. Use CayleySGD "
+                "or CayleyAdam on gen_stiefel's GeneralizedStiefel and GeneralizedGrassmann, "
+                "GrassmannSGD or GrassmannAdam on its Sphere and Grassmann, or geoopt's optimizers."
+            )
+        return False
+
+
+def is_overlap_group(group: Group) -> bool:
+    return group.get("name") == "overlap"
+
+
+def manifold_of(point: Tensor) -> Any:
+    return point.manifold  # type: ignore[attr-defined]

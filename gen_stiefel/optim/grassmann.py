@@ -1,0 +1,157 @@
+"""SGD-G and Adam-G (Cho and Lee, 2017), on the sphere and on G(1,n)."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gen_stiefel.geometry import sphere
+from gen_stiefel.geometry.kernel import memory_order
+from gen_stiefel.manifolds.sphere import Sphere
+from gen_stiefel.optim import plain
+from gen_stiefel.optim.base import ManifoldOptimizer, Moves, manifold_of
+from gen_stiefel.optim.fusion import RowUpdate
+from gen_stiefel.optim.plain import Group, gradient_of
+from gen_stiefel.optim.stack import stacked, stacks, unstack_into
+
+# Compiling takes seconds, which only a group with this many weights earns back.
+_FUSE_FROM_ENTRIES = 2**21
+
+
+class _GrassmannOptimizer(ManifoldOptimizer):
+    manifold_type = Sphere
+    update: RowUpdate
+
+    @abstractmethod
+    def _moments(self, param: Tensor) -> list[Tensor]:
+        """Return a point's state, begun if need be, as this step will update it."""
+
+    @abstractmethod
+    def _options(self, group: Group, param: Tensor) -> list[float]:
+        """Return the numbers that the rule takes after its tensors, up to the clip."""
+
+    def _move_points(self, moves: Moves) -> None:
+        for group, points in moves:
+            if group["lr"] != 0:
+                fuse = sum(point.numel() for point in points) >= _FUSE_FROM_ENTRIES
+                for stack in stacks(points, self._stacking_key):
+                    self._move(stack, group, fuse)
+
+    def _stacking_key(self, param: Tensor) -> Any:
+        return manifold_of(param).ndim, self.state.get(param, {}).get("step")
+
+    def _move(self, params: list[Tensor], group: Group, fuse: bool) -> None:
+        first = params[0]
+        n = math.prod(first.shape[-manifold_of(first).ndim :])
+        count = len(params) * first.numel() // n
+        # A filter's inputs may come in any order, so channels_last needs no copy.
+        order = memory_order(first) if manifold_of(first).kernel and len(params) == 1 else None
+        gradients = [gradient_of(param) for param in params]
+        sources = [params, gradients, *zip(*map(self._moments, params), strict=True)]
+        if order:
+            sources = [[tensor.permute(order) for tensor in source] for source in sources]
+        y, g, *moments = (stacked(s).reshape(count, -1).contiguous().detach() for s in sources)
+        numbers = [*self._options(group, first), group["clip"] or math.inf]
+        options = [torch.full((), number, dtype=y.dtype, device=y.device) for number in numbers]
+        self.update(y, g, moments, options, fuse)
+        for targets, rows in zip((sources[0], *sources[2:]), (y, *moments), strict=True):
+            if rows.data_ptr() != targets[0].data_ptr():
+                unstack_into(targets, rows)
+
+
+class GrassmannSGD(_GrassmannOptimizer):
+    """SGD-G, Algorithm 2 of Cho and Lee. For each unit vector y, with g its gradient:
+
+        h ← g − (yᵀg)y, clipped to the length `clip`
+        d ← momentum·τ − lr·h
+        y ← exp_y(d),  τ ← d, carried along in parallel
+
+    Plain parameters move as in `torch.optim.SGD`.
+
+    Args:
+        params: parameters, or groups such as those of `gen_stiefel.param_groups`.
+        lr: the rate. A group of points whose rate is 0 is skipped, and gathers no momentum.
+        momentum: in [0, 1).
+        clip: the longest gradient a point may receive; None lifts the bound.
+        nesterov, weight_decay: for plain parameters only.
+    """
+
+    update = RowUpdate(sphere.sgd_step)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.2,
+        momentum: float = 0.9,
+        clip: float | None = 0.1,
+        *,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            clip=clip,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+        )
+
+    def _moments(self, param: Tensor) -> list[Tensor]:
+        state = self.state[param]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(param)
+        return [state["momentum_buffer"]]
+
+    def _options(self, group: Group, param: Tensor) -> list[float]:
+        return [float(group["lr"]), group["momentum"]]
+
+    def _move_plain(self, params: list[Tensor], group: Group) -> None:
+        plain.sgd_update(params, self.state, group)
+
+
+class GrassmannAdam(_GrassmannOptimizer):
+    """Adam-G, Algorithm 3 of Cho and Lee, with one second moment a point. At step k = 1, 2, ...:
+
+        h ← g − (yᵀg)y, clipped to the length `clip`
+        m ← β₁τ + (1 − β₁)h,  v ← β₂v + (1 − β₂)hᵀh
+        d ← −lr·√(1 − β₂ᵏ)/(1 − β₁ᵏ)·m/√(v + eps)
+        y ← exp_y(d),  τ ← m, carried along in parallel
+
+    Plain parameters move as in `torch.optim.Adam`. The other arguments are `GrassmannSGD`'s.
+    """
+
+    update = RowUpdate(sphere.adam_step)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.05,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        clip: float | None = 0.1,
+        *,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, clip=clip, weight_decay=weight_decay)
+
+    def _moments(self, param: Tensor) -> list[Tensor]:
+        state = self.state[param]
+        if not state:
+            ndim = manifold_of(param).ndim
+            state["step"] = 0
+            state["exp_avg"] = torch.zeros_like(param)
+            state["exp_avg_sq"] = param.new_zeros(param.shape[:-ndim] + (1,) * ndim)
+        state["step"] += 1
+        return [state["exp_avg"], state["exp_avg_sq"]]
+
+    def _options(self, group: Group, param: Tensor) -> list[float]:
+        (beta1, beta2), k = group["betas"], self.state[param]["step"]
+        rate = float(group["lr"]) * math.sqrt(1 - beta2**k) / (1 - beta1**k)
+        return [rate, beta1, beta2, group["eps"]]
+
+    def _move_plain(self, params: list[Tensor], group: Group) -> None:
+        plain.adam_update_from_grads(params, self.state, group)

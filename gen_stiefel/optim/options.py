@@ -1,0 +1,39 @@
+"""The valid range of every optimizer option."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_Rule = tuple[Callable[[Any], bool], str]
+_NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < math.inf, "finite and not negative")
+_LIMIT: _Rule = (lambda value: value is None or value > 0, "positive, or None for no limit")
+
+_RULES: dict[str, _Rule] = {
+    "lr": (_NOT_NEGATIVE[0], "a learning rate that is finite and not negative"),
+    "momentum": (lambda value: 0 <= value < 1, "in [0, 1)"),
+    "betas": (lambda pair: len(pair) == 2 and all(0 <= b < 1 for b in pair), "a pair in [0, 1)"),
+    "eps": _NOT_NEGATIVE,
+    "weight_decay": _NOT_NEGATIVE,
+    "q": _LIMIT,
+    "clip": _LIMIT,
+    "iterations": (
+        lambda value: value is None or (isinstance(value, int) and value >= 0),
+        "a whole number that is not negative, or None for the closed form",
+    ),
+    "gradient": (lambda value: value in ("riemannian", "euclidean"), "'riemannian' or 'euclidean'"),
+    "penalty": _NOT_NEGATIVE,
+    "penalty_power": (lambda value: 1 <= value < math.inf, "at least 1"),
+}
+
+
+def check_option(option: str, value: Any, *, called: str | None = None) -> None:
+    is_valid, expectation = _RULES[option]
+    if not is_valid(value):
+        raise ValueError(f"{called or option} must be {expectation}, not {value!r}")
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for option in _RULES.keys() & options.keys():
+        check_option(option, options[option])
+    if options.get("nesterov") and not options["momentum"]:
+        raise ValueError("nesterov needs a momentum above 0")
