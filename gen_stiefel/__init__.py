@@ -1,0 +1,35 @@
+"""Generalized Stiefel, sphere and Grassmann manifolds for geoopt, with fast Cayley optimizers."""
+
+from gen_stiefel import optim
+from gen_stiefel.layers.convert import constrain, project_, release
+from gen_stiefel.layers.groups import param_groups
+from gen_stiefel.layers.measures import constraint_error, overlap_condition, overlap_matrix
+from gen_stiefel.layers.penalty import orthogonality_penalty
+from gen_stiefel.layers.report import Report
+from gen_stiefel.manifolds import (
+    GeneralizedGrassmann,
+    GeneralizedStiefel,
+    Grassmann,
+    Kronecker,
+    Operator,
+    Sphere,
+)
+
+__all__ = [
+    "GeneralizedGrassmann",
+    "GeneralizedStiefel",
+    "Grassmann",
+    "Kronecker",
+    "Operator",
+    "Report",
+    "Sphere",
+    "constrain",
+    "constraint_error",
+    "optim",
+    "orthogonality_penalty",
+    "overlap_condition",
+    "overlap_matrix",
+    "param_groups",
+    "project_",
+    "release",
+]
