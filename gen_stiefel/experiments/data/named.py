@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 from numpy.typing import ArrayLike
+from torch.nn.functional import interpolate
 
 from gen_stiefel.experiments.data.files import open_files, read_splits
 from gen_stiefel.experiments.data.splits import Dataset, Split
@@ -60,7 +61,9 @@ def _digits(root: Path) -> Dataset:
     from sklearn.datasets import load_digits
 
     digits = load_digits()  # bundled with scikit-learn; its pixels count from 0 to 16
-    images = (digits.images[..., None] * 255 / 16).round()
+    # At their own 8×8, the networks' first pooling would discard much of each stroke.
+    enlarged = interpolate(torch.from_numpy(digits.images)[:, None], (16, 16), mode="bilinear")
+    images = (enlarged.permute(0, 2, 3, 1) * 255 / 16).round().numpy()
     return Dataset.from_unsplit(_split(images, digits.target), _DIGITS)
 
 
