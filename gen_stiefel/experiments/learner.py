@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from geoopt.optim import RiemannianAdam
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -38,7 +39,10 @@ class Learner:
         if settings.search_fraction is not None:
             search = gs.optim.SearchThenTrain(self.optimizers[0], self.search_steps)
             self.schedulers[0] = ChainedScheduler([self.schedulers[0], search])
-        self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
+        # torch's first scale, 2¹⁶, overflows at once and would cost the first steps.
+        self.scaler = torch.GradScaler(
+            self.device.type, 2.0**10, enabled=settings.precision == "fp16"
+        )
 
         shared = world.wrap(model)
         self._forward = torch.compile(shared, dynamic=False) if compile else shared
@@ -76,6 +80,10 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        if isinstance(self.optimizers[0], RiemannianAdam):
+            # Loading turns its step counts into float32 tensors, which round the bias correction.
+            for moments in self.optimizers[0].state.values():
+                moments["step"] = int(moments["step"])
 
     def _parts(self) -> dict[str, Any]:
         return {
