@@ -148,6 +148,7 @@ def _accuracy_over_time(axes: Axes, group: Group, label: str, colour: int) -> No
     minutes = [elapsed[epoch - 1] / 60 for epoch in epochs]
     _line(axes, minutes, [100 * (1 - value) for value in values], label, colour)
     axes.set(xlabel="training time, minutes", ylabel="test accuracy, %")
+    axes.locator_params("x", nbins=5)
 
 
 def _penalty(axes: Axes, group: Group, label: str, colour: int) -> None:
@@ -155,6 +156,7 @@ def _penalty(axes: Axes, group: Group, label: str, colour: int) -> None:
     _by_epoch(axes, "Σ ½‖YᵀY − I‖²")
     if colour == 0:
         rate = axes.twinx()
-        rate.plot(*_series(group, "lr"), ":", color="grey", drawstyle="steps-pre")
-        rate.set(ylabel="learning rate (dotted)", ylim=(0, None))
+        epochs, rates = _series(group, "lr")
+        rate.plot(epochs, rates, ":", color="grey", drawstyle="steps-pre")
+        rate.set(ylabel="learning rate (dotted)", ylim=(0, 2 * max(rates)))  # clear of the legend
         rate.grid(False)
