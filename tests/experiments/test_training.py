@@ -1,0 +1,176 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from gen_stiefel.experiments.data import load_dataset
+from gen_stiefel.experiments.errors import Diverged, ExperimentError, RunInUse
+from gen_stiefel.experiments.learner import Learner
+from gen_stiefel.experiments.methods import METHODS
+from gen_stiefel.experiments.runs import Run
+from gen_stiefel.experiments.training import train
+from tests.experiments.support import (
+    BLUE,
+    CPU,
+    RED,
+    assert_same_run,
+    read_json,
+    score_export,
+    tiny,
+    write_tree,
+)
+
+OUT = Path("run")
+FIXTURE = Path(__file__).parent / "format-1"
+
+
+def sabotage(patch, at_step, action):
+    """Call `action(learner)` just before a given step of the next run."""
+    step, count = Learner.step, iter(range(10**6))
+
+    def sabotaged(self, images, labels):
+        if next(count) == at_step:
+            action(self)
+        return step(self, images, labels)
+
+    patch.setattr(Learner, "step", sabotaged)
+
+
+def interrupted(settings, at_step):
+    def interrupt(learner):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        sabotage(patch, at_step, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train(settings, OUT, CPU)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_learns_and_keeps_its_constraint(method):
+    settings = tiny(
+        method=method, width=8, epochs=4, train_size=512, batch_size=32, schedule="cosine"
+    )
+    result = train(settings, OUT, CPU)
+    assert result["test_error"] < 0.45  # chance is 0.9
+    assert (
+        result["constraint_error"] is None if method == "sgd" else result["constraint_error"] < 1e-5
+    )
+    assert ("penalty" in result) == method.endswith("-g")
+    assert (result.get("condition", 1) > 1) == method.endswith(("search", "joint"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"method": "sgd", "precision": "fp16"},
+        {"method": "cayley-sgd-search", "search_fraction": 0.2, "overlap_lr": 1e-3},
+        {"method": "cayley-adam-search", "search_fraction": 0.5, "schedule": "cosine"},
+        {"method": "cayley-adam-joint", "precision": "bf16"},
+        {"method": "adam-g"},
+        {"method": "geoopt-sgd"},
+        {"method": "geoopt-adam-g"},
+    ],
+    ids=lambda changes: changes["method"],
+)
+def test_an_interrupted_run_resumes_to_the_same_result(changes):
+    settings = tiny(epochs=3, dropout=0.2, augment="crop-flip", **changes)
+    train(settings, Path("straight"), CPU)
+    interrupted(settings, at_step=6)
+    assert len(Run(OUT).metrics) == 1
+    train(settings, OUT, CPU)
+    assert_same_run(OUT, Path("straight"))
+
+
+def test_a_crash_while_saving_leaves_the_last_checkpoint_whole(monkeypatch):
+    def half_save(state, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    sabotage(monkeypatch, 6, lambda _: monkeypatch.setattr(torch, "save", half_save))
+    with pytest.raises(OSError, match="No space"):
+        train(tiny(), OUT, CPU)
+    assert len(torch.load(OUT / "checkpoint.pt")["metrics"]) == 1
+
+
+def test_the_exported_model_is_plain_and_has_the_reported_error():
+    settings = tiny(method="cayley-sgd-joint", train_size=256)
+    result = train(settings, OUT, CPU)
+    assert (result["test_loss"], result["test_error"]) == pytest.approx(score_export(OUT), rel=1e-5)
+
+
+def test_the_folder_holds_settings_versions_metrics_and_events():
+    train(tiny(epochs=5, validation_size=50), OUT, replace(CPU, eval_every=2))
+    description, metrics = read_json(OUT / "run.json"), read_json(OUT / "metrics.json")
+    assert (description["format"], description["settings"]["epochs"]) == (1, 5)
+    assert description["versions"]["torch"] in torch.__version__
+    assert [m["epoch"] for m in metrics if m.get("validation_images") == 50] == [2, 4, 5]
+    assert "test" not in json.dumps([metrics, read_json(OUT / "result.json")])
+    events = EventAccumulator(str(OUT / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.value for event in events] == pytest.approx([m["train_loss"] for m in metrics])
+
+
+def test_a_finished_run_is_shown_and_other_settings_never_touch_it(capsys):
+    result = train(tiny(), OUT, CPU)
+    before = snapshot(OUT)
+    assert train(tiny(), OUT, CPU) == result
+    assert "has already ended" in capsys.readouterr().out
+    with pytest.raises(ExperimentError, match="--seed is 0 there, not 1"):
+        train(tiny(seed=1), OUT, CPU)
+    assert snapshot(OUT) == before
+
+
+def test_someone_elses_files_are_never_overwritten():
+    write_tree(OUT, {"model.pt": b"precious"})
+    with pytest.raises(ExperimentError, match=r"already has a model\.pt"):
+        train(tiny(), OUT, CPU)
+
+
+def test_a_run_in_use_is_left_alone():
+    with Run(OUT).lock(), pytest.raises(RunInUse):
+        train(tiny(), OUT, CPU)
+
+
+def test_a_run_does_not_resume_on_other_images():
+    write_tree("set", {f"{kind}/{i}.png": RED for kind in "ab" for i in range(4)})
+    settings = tiny(data="set", train_size=None, image_size=8)
+    interrupted(settings, at_step=1)
+    write_tree("set", {"a/0.png": BLUE})
+    load_dataset.cache_clear()
+    with pytest.raises(ExperimentError, match="images have changed"):
+        train(settings, OUT, CPU)
+
+
+@pytest.mark.parametrize(
+    "method", ["sgd", "cayley-sgd", "cayley-adam-joint", "sgd-g", "geoopt-sgd"]
+)
+def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(monkeypatch, method):
+    sabotage(monkeypatch, 5, lambda learner: learner.model[-1].bias.data.fill_(torch.inf))
+    for _ in range(2):
+        with pytest.raises(Diverged, match=r"diverged in epoch 2.* holds epoch 1"):
+            train(tiny(method=method, epochs=3), OUT, CPU)
+    weights = torch.load(OUT / "checkpoint.pt")["state"]["model"]
+    assert all(value.isfinite().all() for value in weights.values())
+    assert not (OUT / "model.pt").exists()
+
+
+def test_a_folder_of_format_1_resumes():
+    shutil.copytree(FIXTURE / "interrupted", OUT)
+    expected = read_json(FIXTURE / "finished" / "result.json")
+    result = train(Run(OUT).settings, OUT, CPU)
+    assert Run(OUT).metrics[0] == read_json(FIXTURE / "interrupted" / "metrics.json")[0]
+    assert result["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-3)
+
+
+def test_a_folder_from_a_later_release_is_refused():
+    write_tree(OUT, {"run.json": b'{"format": 2, "settings": {}}'})
+    with pytest.raises(ExperimentError, match="newer gen-stiefel"):
+        train(tiny(), OUT, CPU)
