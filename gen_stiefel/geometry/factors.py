@@ -1,5 +1,6 @@
 """The overlaps that have a factor: S = RᴴR with R diagonal, dense or a Kronecker product."""
 
+import math
 from abc import abstractmethod
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from gen_stiefel.geometry.overlap import IDENTITY, Factored
 from gen_stiefel.geometry.precision import widen
 from gen_stiefel.geometry.products import identity_like, matmul, minus_identity, trace_inner
+
+_CHUNK_ENTRIES = 2**20
 
 
 class Learnable(Factored):
@@ -117,16 +120,18 @@ class KroneckerProduct(Learnable):
         self.space = Dense(space)
 
     def _images(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x.mT, -1, (len(self.factors[0]), len(self.factors[1])))
+        return x.mT.reshape(-1, len(self.factors[0]), len(self.factors[1]))
 
     def _map(self, channels: Tensor, space: Tensor, x: Tensor, adjoint: bool) -> Tensor:
         if adjoint:
             channels, space = channels.mH, space.mH
-        # The small product also puts channels last, which makes the large one a single matmul.
-        images = self._images(x).mT
-        images = space.expand(*images.shape[:-2], -1, -1) @ images
-        images = matmul(images.flatten(0, -2), channels.mT).reshape(images.shape)
-        return images.mT.flatten(-2).mT
+        images = self._images(x)
+        result = images.new_empty(images.shape)
+        for part in _chunks(images):
+            # The small product also puts channels last, which makes the large one one matmul.
+            mixed = space.expand(len(images[part]), -1, -1) @ images[part].mT
+            result[part] = matmul(mixed.flatten(0, 1), channels.mT).reshape(mixed.shape).mT
+        return result.view(x.mT.shape).mT
 
     def whiten(self, x: Tensor, adjoint: bool = False) -> Tensor:
         return self._map(self.factors[0], self.factors[1], x, adjoint)
@@ -136,9 +141,12 @@ class KroneckerProduct(Learnable):
 
     def factor_gradients(self, x: Tensor, g: Tensor) -> list[Tensor]:
         # Each factor sees the partial trace of GXᴴ over the other's index.
-        x, g = (self._images(t).flatten(0, -3).mT.contiguous() for t in (x, g))
-        over_space = matmul(g.flatten(0, 1).mT, x.flatten(0, 1).conj())
-        over_channels = (g @ x.mH).sum(0)
+        x, g = self._images(x), self._images(g)
+        over_space, over_channels = map(torch.zeros_like, self.factors)
+        for part in _chunks(x):
+            x_part, g_part = x[part].mT.contiguous(), g[part].mT.contiguous()
+            over_space += matmul(g_part.flatten(0, 1).mT, x_part.flatten(0, 1).conj())
+            over_channels += (g_part @ x_part.mH).sum(0)
         return [
             -self.channels.whiten_gradient(over_space),
             -self.space.whiten_gradient(over_channels),
@@ -163,6 +171,12 @@ def cholesky_factor(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _multiply(matrix: Tensor, x: Tensor, adjoint: bool) -> Tensor:
     return matmul(x.mT.contiguous(), matrix.conj() if adjoint else matrix.mT).mT
+
+
+def _chunks(images: Tensor) -> list[slice]:
+    """Cut the first dimension so that, on the CPU, each part's temporaries stay in cache."""
+    size = _CHUNK_ENTRIES // math.prod(images.shape[1:]) if images.is_cpu else len(images)
+    return [slice(start, start + max(1, size)) for start in range(0, len(images), max(1, size))]
 
 
 def _side_by_side(x: Tensor) -> Tensor:

@@ -1,22 +1,35 @@
 """Measuring XᴴSX − I, and getting back to the manifold from near or far."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from gen_stiefel.geometry.overlap import IDENTITY, Overlap
 from gen_stiefel.geometry.precision import needs_grad
 from gen_stiefel.geometry.probes import probes
-from gen_stiefel.geometry.products import identity_like, matmul, minus_identity
+from gen_stiefel.geometry.products import add_product, identity_like, matmul, minus_identity
 from gen_stiefel.geometry.spectral import hermitian_function
 
-FAR = 0.1  # more drift than rounding explains
+_FAR = 0.1  # more drift than rounding explains
 _PROBE_ABOVE = 32  # columns; a smaller Gram matrix costs no more than its probes
 _GRAM_CONDITION_LIMIT = 100
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """The error that is left alone: above rounding, and well below what we promise."""
-    return 2e-6 if dtype.to_real() == torch.float32 else 1e-13
+def tolerated(x: Tensor) -> float:
+    """Return the error that is left alone: above rounding, and well below what we promise."""
+    return 2e-6 if x.dtype.to_real() == torch.float32 else 1e-13
+
+
+def unless(is_sound: Tensor, x: Tensor, corrected: Tensor) -> Tensor:
+    """Return `corrected`, but with the very bits of `x` where that is sound already.
+
+    A line search needs a zero step to change nothing. The gradient is always the correction's,
+    because nearby points do receive it.
+    """
+    if needs_grad(corrected):
+        x = x.detach() + (corrected - corrected.detach())
+    return torch.where(is_sound, x, corrected)
 
 
 def error(x: Tensor, overlap: Overlap) -> Tensor:
@@ -37,24 +50,35 @@ def cholesky_qr(x: Tensor, overlap: Overlap) -> Tensor:
     """Return the Q of X = QT, with QᴴSQ = I and T upper triangular with a positive diagonal."""
     upper = torch.linalg.cholesky_ex(overlap.gram(x), upper=True).L
     inverse = torch.linalg.solve_triangular(upper, identity_like(upper), upper=True)
-    return matmul(x, minus_identity(inverse)).add_(x)
+    return add_product(x, x, minus_identity(inverse))
 
 
-def restore(x: Tensor, overlap: Overlap, measured: Tensor | None = None) -> Tensor:
-    """Remove the error that rounding has gathered in `x`, whose `drift` may be known already.
+def q_factor(x: Tensor, overlap: Overlap) -> Tensor:
+    """Return `cholesky_qr`, repeated if rounding calls for it. A feasible point is left alone."""
+    feasible = error(x.detach(), overlap) <= tolerated(x)
+    return unless(feasible, x, restore(cholesky_qr(x, overlap), overlap))
+
+
+def restore(x: Tensor, overlap: Overlap) -> Tensor:
+    """Remove the error that rounding has gathered in `x`.
 
     The CPU corrects only the points that need it. Asking would stall a GPU, so it corrects all.
     """
-    if not x.is_cpu:
+    if not x.is_cpu or not x.numel():
         return cholesky_qr(x, overlap)
-    measured = drift(x, overlap) if measured is None else measured
-    # Under autograd the correction always counts: nearby inputs would receive it.
-    drifted = measured > (-1.0 if needs_grad(x) else tolerance(x.dtype))
-    if not drifted.any():
+    measured = drift(x, overlap)
+    if float(measured.max()) <= tolerated(x) and not needs_grad(x):
         return x
-    if (measured > FAR).any():
-        return torch.where(drifted, nearest(x.nan_to_num(0, 0, 0), overlap), x)
-    return torch.where(drifted, cholesky_qr(x, overlap), x)
+    is_left = ~(measured > tolerated(x))  # NaN too: it must show, not be mended
+    if not (measured > _FAR).any():
+        return unless(is_left, x, cholesky_qr(x, overlap))
+    warnings.warn(
+        "a step strayed far from the manifold, and was moved to the nearest feasible point. Call "
+        "gen_stiefel.project_ after loading, averaging or resetting weights.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return unless(is_left, x, nearest(x.nan_to_num(0, 0, 0), overlap))
 
 
 def nearest(x: Tensor, overlap: Overlap) -> Tensor:
@@ -62,8 +86,8 @@ def nearest(x: Tensor, overlap: Overlap) -> Tensor:
 
     A feasible point comes back bit for bit. Without full rank, one of the nearest points does.
     """
-    feasible = error(x.detach(), overlap) <= (-1.0 if needs_grad(x) else tolerance(x.dtype))
-    if feasible.all():
+    feasible = error(x.detach(), overlap) <= tolerated(x)
+    if feasible.all() and not needs_grad(x):
         return x.clone()
     if not x.isfinite().all():
         raise ValueError("cannot project a tensor with non-finite entries")
@@ -71,7 +95,7 @@ def nearest(x: Tensor, overlap: Overlap) -> Tensor:
     # The answer does not depend on scale, and this keeps the Gram matrix in range.
     size = q.detach().abs().amax((-2, -1), keepdim=True)
     q = _polar_factor(q / size.masked_fill(size == 0, 1), overlap.whitened)
-    return torch.where(feasible, x, overlap.unwhiten(cholesky_qr(q, overlap.whitened)))
+    return unless(feasible, x, overlap.unwhiten(cholesky_qr(q, overlap.whitened)))
 
 
 def _polar_factor(x: Tensor, overlap: Overlap) -> Tensor:

@@ -3,6 +3,8 @@
 The formulas are those of Edelman, Arias and Smith (1998), with S in every inner product.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -30,10 +32,16 @@ def _geodesic(direction: Direction, time: float) -> Tensor:
     generator = torch.cat(
         [torch.cat([2 * turn, -spread], -1), torch.cat([eye, torch.zeros_like(eye)], -1)], -2
     )
-    columns = torch.linalg.matrix_exp(time * generator)[..., : turn.shape[-1]]
-    coefficients = columns @ torch.linalg.matrix_exp((-time * turn).contiguous())
+    columns = _matrix_exp(time * generator)[..., : turn.shape[-1]]
+    coefficients = columns @ _matrix_exp(-time * turn)
     along, across = coefficients.to(direction.x.dtype).chunk(2, -2)
     return matmul(direction.x, along) + matmul(direction.across, across)
+
+
+def _matrix_exp(matrix: Tensor) -> Tensor:
+    # For a small norm torch picks a series that is off by up to 1e-10. The shift avoids it.
+    shifted: Tensor = torch.linalg.matrix_exp((matrix + 2 * identity_like(matrix)).contiguous())
+    return shifted * math.exp(-2)
 
 
 def stiefel_logarithm(x: Tensor, y: Tensor, overlap: Overlap) -> Tensor:

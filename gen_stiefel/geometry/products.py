@@ -12,13 +12,41 @@ _HAS_ONEDNN = (
 )
 _ONEDNN_MIN_WORK = 2**22  # multiply-adds; below this its set-up costs more than it saves
 _PANEL_WIDTH = 64
+_PANEL_ENTRIES = 2**20
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return a @ b. A column-major `a`, such as a kernel's point, gives a column-major result."""
-    if a.stride(-2) == 1 and a.stride(-1) != 1:
+    if _is_column_major(a):
         return _row_major_matmul(b.mT, a.mT).mT
     return _row_major_matmul(a, b)
+
+
+def add_product(base: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> Tensor:
+    """Return base + a @ b. With `overwrite` it is built in `base`, with no large temporary.
+
+    A fresh tensor of many megabytes costs more in page faults than the product that fills it.
+    """
+    if not overwrite:
+        return matmul(a, b).add_(base)
+    if not _suits_onednn(a, b):
+        if base.dim() > 3:
+            return base.add_(matmul(a, b))
+        return base.addmm_(a, b) if base.dim() == 2 else base.baddbmm_(a, b)
+    panels = -(-base.numel() // _PANEL_ENTRIES)
+    if _is_column_major(base):
+        a = a.mT.contiguous().mT
+        panels = min(panels, -(-base.shape[-1] // _PANEL_WIDTH))
+        for target, panel in zip(base.chunk(panels, -1), b.chunk(panels, -1), strict=True):
+            target.add_(matmul(a, panel))
+    else:
+        for target, panel in zip(base.chunk(panels, -2), a.chunk(panels, -2), strict=True):
+            target.add_(matmul(panel, b))
+    return base
+
+
+def _is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
 
 
 def _row_major_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -66,6 +94,10 @@ def hermitian_product(a: Tensor, b: Tensor) -> Tensor:
 
 def trace_inner(a: Tensor, b: Tensor) -> Tensor:
     """Return Re tr(aᴴb), shaped (..., 1, 1)."""
+    if b is a and not needs_grad(a):
+        # No temporary; and line by line, because one long norm loses digits in float32.
+        norms: Tensor = torch.linalg.vector_norm(a.mT if _is_column_major(a) else a, dim=-1)
+        return norms.square().sum(-1)[..., None, None]
     return (a.conj() * b).real.sum((-2, -1), keepdim=True)
 
 

@@ -6,7 +6,7 @@ Equation numbers are those of Cho and Lee (2017), Riemannian approach to batch n
 import torch
 from torch import Tensor
 
-from gen_stiefel.geometry.feasibility import tolerance
+from gen_stiefel.geometry.feasibility import tolerated, unless
 from gen_stiefel.geometry.precision import needs_grad
 from gen_stiefel.geometry.scalars import cos_sinc, safe_sqrt
 
@@ -31,11 +31,13 @@ def nearest(x: Tensor) -> Tensor:
     size = x.detach().abs().amax(-1, keepdim=True)
     first_axis = torch.eye(1, x.shape[-1], dtype=x.dtype, device=x.device)[0]
     unit = normalize(torch.where(size == 0, first_axis, x / size.masked_fill(size == 0, 1)))
-    return unit if needs_grad(x) else torch.where(error(x) <= tolerance(x.dtype), x, unit)
+    return unless(error(x) <= tolerated(x), x, unit)
 
 
 def normalize(x: Tensor) -> Tensor:
-    return x * dot(x, x).clamp_min(torch.finfo(x.dtype).tiny).rsqrt()
+    limits, length2 = torch.finfo(x.dtype), dot(x, x)
+    scale = length2.clamp_min(limits.tiny).rsqrt()
+    return x * unless((length2 - 1).abs() <= 4 * limits.eps, torch.ones_like(scale), scale)
 
 
 def project(x: Tensor, u: Tensor) -> Tensor:
@@ -43,38 +45,36 @@ def project(x: Tensor, u: Tensor) -> Tensor:
     return torch.addcmul(u, x, -dot(x, u))
 
 
-class Rotation:
-    """The turn of `x` towards a tangent `u` by some angle t, in the plane of the two.
+def turn(speed2: Tensor, *, cayley: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """Return cos t, (sin t)/‖u‖ and (1 − cos t)/‖u‖² from ‖u‖²; all are finite at u = 0.
 
-    It is held as cos t, (sin t)/‖u‖ and (1 − cos t)/‖u‖², which are finite at u = 0.
+    The geodesic turns by t = ‖u‖, and the Cayley retraction by t = 2·atan(‖u‖/2).
     """
+    if cayley:
+        sine = 1 / (1 + speed2 / 4)
+        versine = sine / 2
+    else:
+        half_cos, half_sinc = cos_sinc(speed2 / 4)
+        sine, versine = half_cos * half_sinc, half_sinc.square() / 2
+    return 1 - versine * speed2, sine, versine
+
+
+class Rotation:
+    """The turn of `x` towards a tangent `u`, in the plane of the two."""
 
     def __init__(self, x: Tensor, u: Tensor, *, cayley: bool = False) -> None:
         self.x, self.u = x, u
-        self.speed2 = squared_norm(u)
-        if cayley:  # t = 2·atan(‖u‖/2)
-            self.sine = 1 / (1 + self.speed2 / 4)
-            self.versine = self.sine / 2
-        else:  # t = ‖u‖, from the half angle
-            half_cos, half_sinc = cos_sinc(self.speed2 / 4)
-            self.sine = half_cos * half_sinc
-            self.versine = half_sinc.square() / 2
-        self.cosine = 1 - self.versine * self.speed2
+        self.cosine, self.sine, self.versine = turn(squared_norm(u), cayley=cayley)
 
     def point(self) -> Tensor:
         """Return where `x` ends (equation 7), renormalised so that no error gathers."""
-        return normalize(torch.addcmul(self.x * self.cosine, self.u, self.sine))
-
-    def velocity(self, scale: Tensor | float = 1.0) -> Tensor:
-        """Return `scale` times where `u` ends (equation 9)."""
-        return torch.addcmul(
-            self.u * (scale * self.cosine), self.x, -scale * self.sine * self.speed2
-        )
+        return normalize((self.x * self.cosine).addcmul_(self.u, self.sine))
 
     def transport(self, v: Tensor) -> Tensor:
-        """Return where a tangent `v` ends (equation 8)."""
+        """Return where the tangent part of `v` ends (equation 8)."""
         share = -dot(self.u, v)
-        return v.addcmul(self.u, self.versine * share).addcmul(self.x, self.sine * share)
+        carried = v.addcmul(self.u, self.versine * share)
+        return carried.addcmul_(self.x, self.sine * share - dot(self.x, v))
 
 
 def distance(x: Tensor, y: Tensor) -> Tensor:
@@ -96,42 +96,5 @@ def logarithm(x: Tensor, y: Tensor) -> Tensor:
 
 
 def transport(x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-    """Carry a tangent `v` in parallel along the shortest geodesic from `x` to `y`."""
+    """Carry the tangent part of `v` in parallel along the shortest geodesic from `x` to `y`."""
     return Rotation(x, logarithm(x, y)).transport(v)
-
-
-def sgd_step(
-    y: Tensor, g: Tensor, tau: Tensor, lr: Tensor, momentum: Tensor, clip: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Algorithm 2 (SGD-G): return the new point and momentum."""
-    h = project(y, g)
-    d = torch.addcmul(momentum * tau, h, -lr * _clip_factor(squared_norm(h), clip))
-    rotation = Rotation(y, d)
-    return rotation.point(), rotation.velocity()
-
-
-def adam_step(
-    y: Tensor,
-    g: Tensor,
-    tau: Tensor,
-    v: Tensor,
-    lr: Tensor,
-    beta1: Tensor,
-    beta2: Tensor,
-    eps: Tensor,
-    clip: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Algorithm 3 (Adam-G), given the bias-corrected `lr`: return the new point and moments."""
-    h = project(y, g)
-    norm2 = squared_norm(h)
-    shrink = _clip_factor(norm2, clip)
-    v = beta2 * v + (1 - beta2) * shrink.square() * norm2
-    rate = -lr * (v + eps).clamp_min(torch.finfo(v.dtype).tiny).rsqrt()
-    # d = rate·m, so m is carried along as the velocity is.
-    d = torch.addcmul(rate * beta1 * tau, h, rate * (1 - beta1) * shrink)
-    rotation = Rotation(y, d)
-    return rotation.point(), rotation.velocity(1 / rate), v
-
-
-def _clip_factor(norm2: Tensor, clip: Tensor) -> Tensor:
-    return (clip * norm2.rsqrt()).clamp_max(1)

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from gen_stiefel.geometry.overlap import IDENTITY
 from gen_stiefel.geometry.precision import full_precision
 from gen_stiefel.geometry.products import matmul, minus_identity
-from gen_stiefel.layers.binding import constrained_layers
-from gen_stiefel.layers.selection import layout_of
 from gen_stiefel.manifolds import Sphere
 from gen_stiefel.optim.options import check_option
 
@@ -20,12 +18,18 @@ def orthogonality_penalty(model: nn.Module, strength: float = 0.1) -> Tensor:
     It pushes the filters of each layer apart. With no such layer it is zero.
     """
     check_option("penalty", strength, called="strength")
-    terms = [
-        _SquaredGramError.apply(layout_of(layer).to_matrix(layer.weight))
-        for _, layer in constrained_layers(model)
-        if isinstance(layer.manifold, Sphere)
+    layers: list[Any] = [
+        m for m in model.modules() if isinstance(getattr(m, "manifold", 0), Sphere)
     ]
-    return strength / 2 * sum(terms, torch.zeros(()))
+    kernels = [m.manifold.kernel.to_matrix(m.weight) for m in layers if m.manifold.kernel]
+    # A compiler cannot trace the shortcuts, and finds its own.
+    term = _traceable if torch.compiler.is_compiling() else _SquaredGramError.apply
+    return strength / 2 * sum(map(term, kernels), torch.zeros(()))
+
+
+def _traceable(y: Tensor) -> Tensor:
+    with torch.autocast(y.device.type, enabled=False):
+        return minus_identity(y.mT @ y).square().sum()
 
 
 class _SquaredGramError(torch.autograd.Function):

@@ -71,7 +71,7 @@ class Sphere(ConstraintManifold):
         """Carry the tangent part of `v` along the shortest geodesic from `x` to `y`."""
         x, y, v = self._vectors(x, y, v)
         sign = self._side(x, y)
-        return self._result(sign * sphere.transport(x, sign * y, sphere.project(x, v)))
+        return self._result(sign * sphere.transport(x, sign * y, v))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = self._vectors(x, y)
@@ -94,7 +94,7 @@ class Sphere(ConstraintManifold):
         return sphere.Rotation(x, sphere.project(x, u), cayley=cayley)
 
     def _carry(self, rotation: sphere.Rotation, v: Tensor) -> tuple[Tensor, Tensor]:
-        carried = rotation.transport(sphere.project(rotation.x, *self._vectors(v)))
+        carried = rotation.transport(*self._vectors(v))
         return self._result(rotation.point()), self._result(carried)
 
     def _vectors(self, *tensors: Tensor) -> Sequence[Tensor]:

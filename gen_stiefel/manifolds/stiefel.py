@@ -70,13 +70,10 @@ class FrameManifold(ConstraintManifold):
         """Move along the tangent part of `u`, by this manifold's retraction."""
         with self._matrices(x, u) as (overlap, (x, u)):
             if self.retraction == "cayley":
-                step = x.real.new_ones(())
-                y, _ = cayley.cayley_step(x, u, overlap, step, subspace=self.subspace)
-                return self._result(y)
+                return self._result(cayley.retract(x, u, overlap, subspace=self.subspace))
             y = x + cayley.project(x, u, overlap, subspace=self.subspace)
-            if self.retraction == "polar":
-                return self._result(feasibility.nearest(y, overlap))
-            return self._result(feasibility.restore(feasibility.cholesky_qr(y, overlap), overlap))
+            factor = feasibility.nearest if self.retraction == "polar" else feasibility.q_factor
+            return self._result(factor(y, overlap))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the geodesic along the tangent part of `u`."""
@@ -156,6 +153,14 @@ class GeneralizedStiefel(FrameManifold):
         """Project `v` onto the tangent space at `y`."""
         _, y, v = self._checked(x, y, v)
         return self.proju(y, v)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.retraction != "cayley":
+            y = self.retr(x, u)
+            return y, self.proju(y, v)
+        with self._matrices(x, u, v) as (overlap, (x, u, v)):
+            y, v = cayley.retract_and_project(x, u, v, overlap)
+            return self._result(y), self._result(v)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         """Invert `expmap` by shooting; raise RuntimeError where that does not converge."""

@@ -73,25 +73,31 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
         with torch.enable_grad():
             loss = None if closure is None else closure()
 
-        moves: Moves = []
-        plain: Moves = []
-        for group in self.param_groups:
-            if not is_overlap_group(group):
-                moves.append((group, []))
-                plain.append((group, []))
-                for param in group["params"]:
-                    if param.grad is not None:
-                        (moves if self._is_point(param) else plain)[-1][1].append(param)
-
+        groups = [group for group in self.param_groups if not is_overlap_group(group)]
+        work = [(group, *self._split(group)) for group in groups]
+        moves = [(group, points) for group, points, _ in work if points]
         with torch.no_grad():
             # Points go first: if one fails, nothing has been overwritten.
-            device = next((points[0].device for _, points in moves if points), torch.device("cpu"))
-            with full_precision(device):
+            with full_precision(moves[0][1][0].device if moves else torch.device("cpu")):
                 self._move_points(moves)
-            for group, params in plain:
-                if params:
-                    self._move_plain(params, group)
+            for group, _, plain in work:
+                if plain:
+                    self._move_plain(plain, group)
         return loss
+
+    def _split(self, group: Group) -> tuple[list[Tensor], list[Tensor]]:
+        """Return a group's points, and its plain parameters, that have a gradient."""
+        points: list[Tensor] = []
+        plain: list[Tensor] = []
+        for param in group["params"]:
+            if param.grad is not None:
+                is_point = self._is_point(param)
+                (points if is_point else plain).append(param)
+                # torch's Adam counts steps in a tensor and ours in an int. Moments of the other
+                # kind date from before `constrain` or `release`, and no longer apply.
+                if isinstance(self.state.get(param, {}).get("step"), Tensor if is_point else int):
+                    del self.state[param]
+        return points, plain
 
     def _is_point(self, param: Tensor) -> bool:
         """Tell a point from a plain parameter, and refuse what is neither."""

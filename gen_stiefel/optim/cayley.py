@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.geometry.cayley import cayley_step
+from gen_stiefel.geometry.cayley import step_
 from gen_stiefel.geometry.factors import Learnable
 from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import IDENTITY
@@ -53,7 +53,7 @@ class _CayleyOptimizer(ManifoldOptimizer):
         p = stack.whiten(gradients, as_gradients=group["gradient"] == "riemannian")
         step = self._accumulate(m, p, stack, group)
         del p
-        q, direction = cayley_step(
+        q = step_(
             stack.whiten(stack.params),
             m,
             stack.overlap,
@@ -62,7 +62,7 @@ class _CayleyOptimizer(ManifoldOptimizer):
             iterations=group["iterations"],
             subspace=stack.manifold.subspace,
         )
-        stack.scatter(momenta, direction.tangent())
+        stack.scatter(momenta, m)
         stack.store(q, proposals)
 
     def _momentum(self, param: Tensor) -> Tensor:

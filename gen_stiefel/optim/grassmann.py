@@ -2,14 +2,15 @@
 
 import math
 from abc import abstractmethod
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.geometry import sphere
 from gen_stiefel.geometry.kernel import memory_order
+from gen_stiefel.geometry.sphere_steps import adam_step_, sgd_step_
 from gen_stiefel.manifolds.sphere import Sphere
 from gen_stiefel.optim import plain
 from gen_stiefel.optim.base import ManifoldOptimizer, Moves, manifold_of
@@ -53,13 +54,18 @@ class _GrassmannOptimizer(ManifoldOptimizer):
         sources = [params, gradients, *zip(*map(self._moments, params), strict=True)]
         if order:
             sources = [[tensor.permute(order) for tensor in source] for source in sources]
-        y, g, *moments = (stacked(s).reshape(count, -1).contiguous().detach() for s in sources)
-        numbers = [*self._options(group, first), group["clip"] or math.inf]
-        options = [torch.full((), number, dtype=y.dtype, device=y.device) for number in numbers]
-        self.update(y, g, moments, options, fuse)
-        for targets, rows in zip((sources[0], *sources[2:]), (y, *moments), strict=True):
-            if rows.data_ptr() != targets[0].data_ptr():
-                unstack_into(targets, rows)
+        rows = [stacked(source).contiguous().view(count, -1) for source in sources]
+        numbers = (*self._options(group, first), group["clip"] or math.inf)
+        self.update(rows, _as_tensor(numbers, first.dtype, first.device), fuse)
+        del sources[1], rows[1]  # the gradients
+        for targets, updated in zip(sources, rows, strict=True):
+            unstack_into(targets, updated)
+
+
+@lru_cache(maxsize=16)
+def _as_tensor(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Options travel as a tensor, so that a new rate needs no new compilation."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 class GrassmannSGD(_GrassmannOptimizer):
@@ -79,7 +85,7 @@ class GrassmannSGD(_GrassmannOptimizer):
         nesterov, weight_decay: for plain parameters only.
     """
 
-    update = RowUpdate(sphere.sgd_step)
+    update = RowUpdate(sgd_step_)
 
     def __init__(
         self,
@@ -124,7 +130,7 @@ class GrassmannAdam(_GrassmannOptimizer):
     Plain parameters move as in `torch.optim.Adam`. The other arguments are `GrassmannSGD`'s.
     """
 
-    update = RowUpdate(sphere.adam_step)
+    update = RowUpdate(adam_step_)
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from gen_stiefel.optim.base import manifold_of
 # Entries in one stack. On the CPU it should stay in cache; on a GPU this only bounds memory.
 _CPU_ENTRIES = 2**19
 _GPU_ENTRIES = 2**25
+_CPU_ALONE_FROM = 40_000  # entries at which copying into a stack costs more than it saves
 
 
 def stacks(points: Iterable[Tensor], key: Callable[[Tensor], Hashable]) -> Iterator[list[Tensor]]:
@@ -22,8 +23,11 @@ def stacks(points: Iterable[Tensor], key: Callable[[Tensor], Hashable]) -> Itera
     for point in points:
         alike.setdefault((key(point), point.shape, point.dtype, point.device), []).append(point)
     for members in alike.values():
-        entries = _CPU_ENTRIES if members[0].is_cpu else _GPU_ENTRIES
-        size = max(1, entries // max(1, members[0].numel()))
+        entries = max(1, members[0].numel())
+        if members[0].is_cpu:
+            size = _CPU_ENTRIES // entries if entries < _CPU_ALONE_FROM else 1
+        else:
+            size = max(1, _GPU_ENTRIES // entries)
         for start in range(0, len(members), size):
             yield members[start : start + size]
 
@@ -34,6 +38,9 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def unstack_into(targets: Sequence[Tensor], values: Tensor) -> None:
+    """Undo `stacked`. Values that were updated in place, through a view, are there already."""
+    if values.data_ptr() == targets[0].data_ptr():
+        return
     if len(targets) == 1:
         targets[0].copy_(values.reshape(targets[0].shape))
     else:
