@@ -1,0 +1,220 @@
+"""Whatever torch does to a parameter, the constraint is kept or the step is refused."""
+
+import copy
+import gc
+import weakref
+
+import geoopt
+import pytest
+import torch
+import torch.nn.utils.prune
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import gen_stiefel as gs
+from gen_stiefel import testing
+from tests.support import (
+    LEARNABLE,
+    OURS,
+    STOCK,
+    assert_same_state,
+    cnn,
+    constrained_cnn,
+    factor_of,
+    gram_error,
+    manifold_for,
+    matrix,
+    optimizer_for,
+    snapshot,
+    spd,
+    train,
+)
+
+
+def _searched(form="kronecker"):
+    model = constrained_cnn(overlap=form)
+    train(model, optimizer_for(model, overlap_lr=0.02), 5)
+    return model
+
+
+def _assert_trains_on_the_manifold(model, optimizer):
+    before = model[3].weight.detach().clone()
+    train(model, optimizer, 3)
+    r = factor_of(model[3])
+    assert not torch.equal(model[3].weight, before)
+    assert gram_error(matrix(model[3].weight), r.T @ r) < 1e-5
+
+
+def _assign(model):
+    model.load_state_dict(snapshot(model), assign=True)
+
+
+def _through_meta(model):
+    state = snapshot(model)
+    model.to("meta").to_empty(device="cpu").load_state_dict(state)
+
+
+def _under_flag(setter):
+    def convert(model):
+        setter(True)
+        try:
+            model.double().load_state_dict(snapshot(model))
+        finally:
+            setter(False)
+
+    return convert
+
+
+def _by_hand(model):
+    model[3].weight = nn.Parameter(model[3].weight.detach().clone())
+
+
+@pytest.mark.parametrize("kind", [gs.optim.CayleySGD, *STOCK])
+@pytest.mark.parametrize(
+    "replace",
+    [
+        _assign,
+        _through_meta,
+        _under_flag(torch.__future__.set_swap_module_params_on_conversion),
+        _under_flag(torch.__future__.set_overwrite_module_params_on_conversion),
+        _by_hand,
+    ],
+)
+def test_a_replaced_weight_is_constrained_again(replace, kind):
+    model = _searched()
+    model.zero_grad()
+    replace(model)
+    assert replace is _by_hand or isinstance(model[3].weight, geoopt.ManifoldParameter)
+    _assert_trains_on_the_manifold(model, kind(model.parameters(), lr=0.05))
+
+
+@pytest.mark.parametrize("kind", [*OURS[:2], *STOCK])
+def test_an_optimizer_built_before_constrain_works(kind):
+    model = cnn()
+    optimizer = kind(model.parameters(), lr=0.05)
+    train(model, optimizer, 1)
+    gs.constrain(model, overlap="diagonal")
+    _assert_trains_on_the_manifold(model, optimizer)
+    train(gs.release(model), optimizer, 1)
+    assert gram_error(matrix(model[3].weight)) > 1e-4
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_euclidean_optimizer_is_refused_but_only_for_constrained_weights(kind):
+    model = constrained_cnn()
+    before = snapshot(model)
+    with pytest.raises(TypeError, match="off its manifold"):
+        train(model, kind(model.parameters()), 1)
+    assert_same_state(model, before)
+    train(model, kind(model[7].parameters()), 1)
+
+
+@pytest.mark.parametrize(
+    "reparametrize",
+    [
+        nn.utils.parametrizations.spectral_norm,
+        lambda m: nn.utils.prune.l1_unstructured(m, "weight", 0.5),
+    ],
+)
+def test_a_weight_reparametrized_afterwards_is_refused(reparametrize):
+    model = constrained_cnn()
+    reparametrize(model[3])
+    with pytest.raises(RuntimeError, match=r"layer '3'.*reparametrized"):
+        train(model, geoopt.optim.RiemannianAdam(model.parameters()), 1)
+    train(gs.release(model), torch.optim.SGD(model.parameters()), 1)
+
+
+@pytest.mark.parametrize("kind", [*OURS, *STOCK])
+@pytest.mark.parametrize("scale", [0.0, 1.0, 50.0])
+@pytest.mark.filterwarnings("ignore:a step strayed")
+def test_one_step_recovers_from_an_unconstrained_checkpoint(kind, scale):
+    model = constrained_cnn(manifold_for(kind))
+    optimizer = optimizer_for(model, kind)
+    train(model, optimizer, 2)
+    state = cnn().state_dict()
+    model.load_state_dict({**state, "3.weight": scale * state["3.weight"]})
+    train(model, optimizer, 1)
+    testing.assert_feasible(model)
+
+
+def test_a_step_from_far_away_says_so():
+    model = constrained_cnn()
+    model[3].reset_parameters()
+    with pytest.warns(RuntimeWarning, match="project_"):
+        train(model, optimizer_for(model), 1)
+
+
+@pytest.mark.parametrize("form", LEARNABLE)
+def test_a_deep_copy_has_its_own_overlap(form):
+    model = _searched(form)
+    before, twin = snapshot(model), copy.deepcopy(model)
+    assert twin[3].weight.manifold is twin[3].manifold is not model[3].manifold
+    _assert_trains_on_the_manifold(twin.double(), optimizer_for(twin, overlap_lr=0.02))
+    assert_same_state(model, before)
+
+
+@pytest.mark.parametrize("form", LEARNABLE)
+def test_averaging_then_projecting(form):
+    model = _searched(form)
+    average, optimizer = AveragedModel(model), optimizer_for(model, overlap_lr=0.02)
+    for step in range(4):
+        train(model, optimizer, [step])
+        average.update_parameters(model)
+        assert (gs.constraint_error(average) > 1e-4) == (step > 0)
+    r = factor_of(gs.project_(average).module[3])
+    assert gram_error(matrix(average.module[3].weight), r.T @ r) < 1e-5
+
+
+@pytest.mark.parametrize("form", LEARNABLE)
+@pytest.mark.parametrize("through_data", [False, True])
+def test_cached_factors_follow_every_write(form, through_data):
+    model, other = _searched(form), _searched(form)
+    optimizer = optimizer_for(model)
+    train(model, optimizer, 1)
+    if through_data:
+        for mine, theirs in zip(model.parameters(), other.parameters(), strict=True):
+            mine.data.copy_(theirs)
+    else:
+        model.load_state_dict(other.state_dict())
+    _assert_trains_on_the_manifold(model, optimizer)
+
+
+def test_moving_and_converting_work_in_either_order():
+    s, first = spd(36, dtype=torch.float32), cnn()
+    second = copy.deepcopy(first)
+    gs.constrain(first.double(), overlap=s, include="3")
+    gs.constrain(second, overlap=s, include="3")
+    assert {tensor.dtype for tensor in second.double().parameters()} == {torch.float64}
+    for model in (first, second):
+        train(model, optimizer_for(model), 2)
+        assert gram_error(matrix(model[3].weight), s.double()) < 1e-12
+    torch.testing.assert_close(first[3].weight, second[3].weight, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("halve", [nn.Module.half, nn.Module.bfloat16])
+def test_half_precision_never_rounds_the_overlap(halve):
+    model = _searched()
+    before = factor_of(model[3])
+    assert torch.equal(factor_of(halve(model).float()[3]), before)
+
+
+def test_a_factor_cached_in_inference_mode_serves_autograd():
+    s = spd(6)
+    manifold = gs.GeneralizedStiefel(gs.Kronecker(s, s))
+    with torch.inference_mode():
+        x = manifold.random(36, 2)
+    x = x.clone().requires_grad_()
+    manifold.retr(x, manifold.egrad2rgrad(x, x.cos())).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_a_dropped_model_is_freed_at_once():
+    model = constrained_cnn()
+    weight = weakref.ref(model[3].weight)
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

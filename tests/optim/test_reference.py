@@ -1,0 +1,136 @@
+"""All four optimizers follow the dense transcription of the papers, step for step."""
+
+import shutil
+
+import geoopt
+import numpy as np
+import pytest
+import torch
+import torch._inductor.config
+from torch import nn
+
+import gen_stiefel as gs
+from gen_stiefel.optim.fusion import RowUpdate
+from tests import reference
+from tests.support import FORMS, dense, matrix, overlap
+
+CAYLEY = [(gs.optim.CayleySGD, reference.cayley_sgd), (gs.optim.CayleyAdam, reference.cayley_adam)]
+GRASSMANN = [(gs.optim.GrassmannSGD, reference.sgd_g), (gs.optim.GrassmannAdam, reference.adam_g)]
+F64 = torch.float64
+
+
+def _follow(params, points_of, optimizer, make_oracle, steps=30, atol=1e-9):
+    """Step both with one gradient, which depends on the point and is now large, now small."""
+    wide = torch.promote_types(params[0].dtype, F64)
+
+    def arrays(tensors):
+        return [p.numpy().copy() for t in tensors for p in points_of(t.detach().to(wide))]
+
+    oracles = [make_oracle(point) for point in arrays(params)]
+    for oracle in oracles:
+        next(oracle)
+    for step in range(steps):
+        for param in params:
+            param.grad = 10.0 ** (step % 4 - 3) * (torch.randn_like(param) + param.detach())
+        gradients = arrays([param.grad for param in params])
+        expected = [oracle.send(g) for oracle, g in zip(oracles, gradients, strict=True)]
+        optimizer.step()
+        np.testing.assert_allclose(arrays(params), expected, atol=atol, rtol=0)
+
+
+def _matrices(tensor):
+    return tensor.reshape(-1, *tensor.shape[-2:])
+
+
+@pytest.mark.parametrize(("kind", "rule"), CAYLEY)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shape", [(9, 1), (9, 9), (2, 9, 4)])
+@pytest.mark.parametrize("dtype", [F64, torch.complex128])
+def test_cayley_on_matrices(kind, rule, form, shape, dtype):
+    s = overlap(form, 9, dtype=dtype)
+    manifold, s = gs.GeneralizedStiefel(s), dense(s, 9, dtype).numpy()
+    params = [geoopt.ManifoldParameter(manifold.random(shape, dtype=dtype)) for _ in range(2)]
+    _follow(params, _matrices, kind(params, lr=0.3), lambda x: rule(x, s, 0.3), steps=12)
+
+
+@pytest.mark.parametrize(("kind", "rule"), CAYLEY)
+@pytest.mark.parametrize(
+    "options", [{"q": None}, {"q": 0.01}, {"gradient": "euclidean"}, {"iterations": 40}]
+)
+@pytest.mark.parametrize("form", ["identity", "dense", "sparse"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_cayley_on_kernels(kind, rule, options, form, layout):
+    s = overlap(form, 18)
+    layer = nn.Conv2d(2, 5, 3, dtype=F64).to(memory_format=layout)
+    gs.constrain(layer, overlap=s)
+    _follow(
+        [layer.weight],
+        lambda weight: [matrix(weight)],
+        kind([layer.weight], lr=0.2, **options),
+        lambda x: rule(x, dense(s, 18).numpy(), 0.2, **options),
+    )
+
+
+@pytest.mark.parametrize(("kind", "rule"), CAYLEY)
+@pytest.mark.parametrize("iterations", [0, 1, 2, 5])
+def test_a_few_iterations_give_the_papers_iterate(kind, rule, iterations):
+    s = overlap("dense", 9)
+    x = geoopt.ManifoldParameter(gs.GeneralizedStiefel(s).random(9, 4))
+    oracle = rule(x.detach().numpy().copy(), s.numpy(), 0.5, iterations=iterations)
+    next(oracle)
+    x.grad = torch.randn_like(x)
+    kind([x], lr=0.5, iterations=iterations).step()
+    np.testing.assert_allclose(x.detach(), oracle.send(x.grad.numpy()), atol=1e-13, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(F64, 1e-9), (torch.float32, 1e-6)])
+@pytest.mark.parametrize("as_kernel", [True, False])
+def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, monkeypatch):
+    monkeypatch.setattr("gen_stiefel.geometry.products._PANEL_ENTRIES", 2**15)
+    layer = nn.Conv2d(40, 260, 3, dtype=dtype)
+    gs.constrain(layer)
+    x, points_of = layer.weight, lambda weight: [matrix(weight)]
+    if not as_kernel:
+        x = geoopt.ManifoldParameter(gs.GeneralizedStiefel().random(360, 260, dtype=dtype))
+        points_of = _matrices
+    oracle = lambda x: reference.cayley_sgd(x, np.eye(360), 0.3)  # noqa: E731
+    _follow([x], points_of, gs.optim.CayleySGD([x], lr=0.3), oracle, steps=4, atol=atol)
+
+
+def _filters(tensor):
+    return tensor.flatten(1)
+
+
+@pytest.mark.parametrize(("kind", "rule"), GRASSMANN)
+@pytest.mark.parametrize("manifold", ["grassmann", "sphere"])
+@pytest.mark.parametrize("options", [{}, {"clip": None}, {"clip": 1e-3}])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("count", [1, 2])
+def test_grassmann_on_kernels(kind, rule, manifold, options, layout, count):
+    model = nn.Sequential(*(nn.Conv2d(4, 3, 3, bias=False, dtype=F64) for _ in range(count)))
+    gs.constrain(model.to(memory_format=layout), manifold)
+    params = list(model.parameters())
+    _follow(params, _filters, kind(params, lr=0.2, **options), lambda y: rule(y, 0.2, **options))
+
+
+@pytest.mark.parametrize(("kind", "rule"), GRASSMANN)
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 5)])
+def test_grassmann_on_vectors(kind, rule, shape):
+    y = geoopt.ManifoldParameter(gs.Grassmann().random(shape, dtype=F64))
+    _follow([y], lambda t: t.reshape(-1, 5), kind([y], lr=0.1), lambda y: rule(y, 0.1))
+
+
+@pytest.mark.parametrize(("kind", "rule"), GRASSMANN)
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
+    if has_compiler and not shutil.which("g++"):
+        pytest.skip("torch.compile needs a C++ compiler")
+    monkeypatch.setattr("gen_stiefel.optim.grassmann._FUSE_FROM_ENTRIES", 0)
+    monkeypatch.setattr("gen_stiefel.optim.fusion._CHUNK_ENTRIES", 200)
+    monkeypatch.setattr(kind, "update", RowUpdate(kind.update._rule))
+    torch.compiler.reset()
+    y = geoopt.ManifoldParameter(gs.Grassmann().random(8, 50))
+    missing = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
+    with torch._inductor.config.patch({} if has_compiler else missing):
+        _follow([y], _filters, kind([y], lr=0.1), lambda y: rule(y, 0.1), atol=1e-5)
+    assert any("compile failed" in str(w.message) for w in recwarn) != has_compiler
