@@ -1,0 +1,48 @@
+"""DDP, ZeRO and FSDP, in two real processes on gloo over loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import LEARNABLE
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.integration.ranks", str(folder)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    root = Path(__file__).parents[2]
+    processes = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.parametrize("scenario", [*LEARNABLE, "given dense", "given sparse", "zero"])
+def test_ranks_stay_identical_and_right_without_sending_the_overlap(ranks, scenario):
+    first, second = (rank[scenario] for rank in ranks)
+    torch.testing.assert_close(first["state"], second["state"], atol=0, rtol=0)
+    torch.testing.assert_close(first["state"], first["alone"], atol=1e-9, rtol=0)
+    assert first["broadcasts"] == 0
+
+
+def test_zero_refuses_to_learn_an_overlap(ranks):
+    for rank in ranks:
+        assert "ZeroRedundancyOptimizer cannot learn an overlap" in rank["zero, learning"]
+
+
+def test_fsdp_is_refused_by_name(ranks):
+    for rank in ranks:
+        refusals = {name: "FSDP" in text for name, text in rank.items() if name.startswith("fsdp")}
+        assert len(refusals) == 7
+        assert all(refusals.values()), refusals
