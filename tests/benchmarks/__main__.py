@@ -1,0 +1,74 @@
+"""Time everything beside its peers: python -m tests.benchmarks [--only stiefel --inputs WRN]"""
+
+import gc
+import json
+import platform
+import sys
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import tyro
+
+from gen_stiefel.geometry.products import matmul
+from tests.benchmarks import report
+from tests.benchmarks.suites import suites
+from tests.benchmarks.timing import Contender, measure
+
+
+def _product_rate(device):
+    """Return the best float32 flop/s of a large product, over the routes that torch offers."""
+    a, b = torch.randn(5760, 640, device=device), torch.randn(640, 640, device=device)
+    routes = {"torch.matmul": Contender(lambda: a @ b), "ours": Contender(lambda: matmul(a, b))}
+    return {k: 2 * a.numel() * 640 / v["seconds"] for k, v in measure(routes, device, 9).items()}
+
+
+def _hardware(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} CPU ({capability}), {torch.get_num_threads()} threads"
+
+
+def main(
+    only: tuple[str, ...] = (),
+    inputs: str = "",
+    device: str = "cpu",
+    turns: int = 7,
+    out: Path = Path("runs/benchmarks"),
+):
+    """Write each suite's results to `out`, and then tables.md and chart.png for all that are there.
+
+    Args:
+        only: suites to run, by default all.
+        inputs: run only the inputs whose name contains this.
+    """
+    chosen = {s: cases for s, cases in suites().items() if not only or s.__name__ in only}
+    if len(chosen) < len(only):
+        sys.exit(f"--only takes: {' '.join(suite.__name__ for suite in suites())}")
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    device = torch.device(device)
+    out.mkdir(parents=True, exist_ok=True)
+    for suite, arguments in chosen.items():
+        results = {
+            "title": suite.__doc__,
+            "hardware": _hardware(device),
+            "versions": {n: version(n) for n in ("torch", "geoopt", "pogo-torch", "geotorch")},
+            "product_rates": _product_rate(device),
+            "cases": [],
+        }
+        for argument in arguments:
+            if inputs in str(getattr(argument, "name", argument)):
+                case = suite(argument, device)
+                measured = measure(case.contenders, device, turns)
+                results["cases"].append({**vars(case), "contenders": measured})
+                print(*report.case_rows(results["cases"][-1], results), sep="\n", flush=True)
+                del case
+                gc.collect()
+        (out / f"{suite.__name__}.json").write_text(json.dumps(results, indent=1))
+    report.write(out, [suite.__name__ for suite in suites()])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
