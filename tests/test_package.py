@@ -1,0 +1,76 @@
+"""Importing and installing."""
+
+import doctest
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["geometry", "manifolds", "optim", "layers", "testing", "experiments"]
+
+
+def test_the_import_is_silent_and_light():
+    program = "import gen_stiefel, sys; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-W", "error", "-c", program], text=True)
+    extras = {"gen_stiefel.experiments", "gen_stiefel.testing", "hypothesis", "torchvision", "tyro"}
+    assert not extras & set(output.split())
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    source = "".join(
+        path.read_text("utf-8") for path in (ROOT / "gen_stiefel" / layer).rglob("*.py")
+    )
+    imported = set(re.findall(r"^\s*(?:from|import) gen_stiefel\.(\w+)", source, re.MULTILINE))
+    assert imported <= {"_geoopt", *LAYERS[: LAYERS.index(layer) + 1]}
+
+
+@pytest.mark.parametrize(
+    "module", ["manifolds.stiefel", "manifolds.sphere", "optim.cayley", "layers.convert"]
+)
+def test_docstring_examples(module):
+    module = importlib.import_module(f"gen_stiefel.{module}")
+    results = doctest.testmod(module, extraglobs={"torch": importlib.import_module("torch")})
+    assert results.attempted
+    assert not results.failed
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        p
+        for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        if "```python" in p.read_text("utf-8")
+    ],
+    ids=lambda page: page.name,
+)
+def test_the_manuals_examples(page, tmp_path, monkeypatch):
+    """The blocks of a page run in order, in one namespace, with their own assertions."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+def test_the_demo_runs_from_a_built_wheel(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert (site / "gen_stiefel" / "py.typed").exists()
+    assert "gen-stiefel =" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+
+    command = [sys.executable, "-m", "gen_stiefel", "train", "--out", "run"]
+    environment = {**os.environ, "PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert result["test_error"] <= 0.03
+    assert result["constraint_error"] < 1e-5
