@@ -1,6 +1,7 @@
 """The processes that share a run: one, or those that torchrun started."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would pin the process group in default arguments
 from torch import Tensor, nn
 
 from gen_stiefel.experiments.console import console
@@ -32,7 +34,7 @@ class World:
             return cls(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave)
         console.quiet = dist.get_rank() > 0
         return cls(device, dist.get_rank(), dist.get_world_size())
 
@@ -72,6 +74,12 @@ class World:
             for name, buffer in model.named_buffers():
                 if name.endswith(("running_mean", "running_var")):
                     dist.broadcast(buffer, 0)
+
+
+def _leave() -> None:
+    # The group's threads end with its last reference. One that outlives Python aborts the process.
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def _device(name: str) -> torch.device:

@@ -1,6 +1,7 @@
 """The two processes of test_distributed.py. Each saves what every scenario gave it."""
 
 import copy
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -100,4 +101,4 @@ if __name__ == "__main__":
     )
     torch.save(dict(_scenarios()), folder / f"{rank}.pt")
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # the refused wrappers pin gloo's threads, which can abort an orderly exit
