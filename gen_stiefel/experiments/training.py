@@ -75,9 +75,11 @@ class _Session:
 
     def complete(self) -> Record:
         """Train the epochs that are left, and write the result."""
+        classes = self.data.classes
+        names = ", ".join([*classes[:3], *["..."] * (len(classes) > 3)])
         console.print(
             f"{self.settings.method} on {self.settings.data_name} "
-            f"({len(self.data.train):,} images, {len(self.data.classes)} classes), "
+            f"({len(self.data.train):,} images, {len(classes)} classes: {names}), "
             f"{self.settings.network} network ({self.parameters:,} parameters), {self.world.device}"
         )
         if checkpoint := self.world.on_first(lambda: self.run.begin(self._describe())):

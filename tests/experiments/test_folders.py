@@ -76,6 +76,27 @@ def test_without_splits_a_fifth_of_each_class_is_held_out(tmp_path):
     assert len(data.train) == 12
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainSet", "Val data"),
+        ("train", "test1"),
+    ],
+)
+def test_splits_with_longer_names_are_not_classes(tmp_path, train, test):
+    files = {f"{train}/red/1.png": RED, f"{train}/blue/1.png": BLUE, f"{test}/blue/1.png": BLUE}
+    data = load(write_tree(tmp_path, files))
+    assert contents(data, data.train) == [("blue", BLUE), ("red", RED)]
+    assert contents(data, data.held_out) == [("blue", BLUE)]
+
+
+def test_a_class_may_have_train_in_its_name(tmp_path):
+    files = {f"{name}/day/{i}.png": RED for name in ("train_station", "valley") for i in range(5)}
+    assert load(write_tree(tmp_path, files)).classes == ["train_station", "valley"]
+
+
 def test_classes_that_differ_in_case_stay_apart(tmp_path):
     write_tree(tmp_path, {"train/A/1.png": RED, "train/a/1.png": BLUE, "test/A/1.png": RED})
     if len(list((tmp_path / "train").iterdir())) == 1:

@@ -62,14 +62,34 @@ def _find_splits(paths: list[PurePosixPath], depth: int = 0) -> tuple[_Folders, 
         next((inner[name] for name in names if inner.get(name)), {})
         for names in (_TRAIN_NAMES, _TEST_NAMES)
     )
-    if train:
-        return train, test
+    # Names such as seg_train count only as a pair: train_station alone is a class.
+    held_out = test or _named_like(inner, _TEST_NAMES)
+    if train := train or (held_out and _named_like(inner, _TRAIN_NAMES)):
+        return _unwrap(train, depth + 2), _unwrap(held_out, depth + 2)
     if len(folders) == 1 and any(inner.values()):  # archives often wrap everything in one folder
         return _find_splits(paths, depth + 1)
     # Alone, "train" may well be a class of vehicles.
     if test or (inner.keys() & _TRAIN_NAMES and inner.keys() & _TEST_NAMES):
         raise ExperimentError(f"Found the folders {sorted(folders)}, but no train/CLASS/IMAGE.")
     return folders, {}
+
+
+def _named_like(inner: dict[str, _Folders], names: tuple[str, ...]) -> _Folders:
+    """The class folders of the first split that has one of `names` as a word, as in test_set."""
+    for name in names:
+        word = re.compile(f"(?<![a-z]){name}(set|data|images)?(?![a-z])")
+        if found := [
+            inner[folder] for folder in sorted(inner) if inner[folder] and word.search(folder)
+        ]:
+            return found[0]
+    return {}
+
+
+def _unwrap(split: _Folders, depth: int) -> _Folders:
+    """Look through a folder that repeats its parent's name, as in seg_train/seg_train/CLASS."""
+    paths = [path for inside in split.values() for path in inside]
+    is_repeated = all(path.parts[depth - 1] == path.parts[depth - 2] for path in paths)
+    return _subfolders(paths, depth) if is_repeated else split
 
 
 def _labels(split: _Folders, classes: list[str]) -> dict[PurePosixPath, int]:
