@@ -17,23 +17,25 @@ from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.grid import Grid
 from gen_stiefel.experiments.settings import Runtime, Settings
 
-# Each contender, and the centre of its grid.
+SEARCH = {"overlap_lr": 1e-3}
+JOINT = {"overlap_lr": 3e-3, "overlap_penalty": 1e-4}
+# Each contender, and the centre of its grid. docs/results.md says how the rest was chosen.
 CONTENDERS: list[dict[str, Any]] = [
-    {"method": "sgd", "lr": 0.2},
-    {"method": "cayley-sgd", "lr": 0.2},
-    {"method": "cayley-sgd-search", "lr": 0.2, "overlap_lr": 1e-3},
-    {"method": "cayley-sgd-search", "lr": 0.2, "overlap_lr": 1e-3, "gradient": "euclidean"},
-    {"method": "cayley-sgd-joint", "lr": 0.2},
-    {"method": "cayley-adam", "lr": 0.4},
-    {"method": "cayley-adam-search", "lr": 0.4, "overlap_lr": 1e-3},
-    {"method": "cayley-adam-joint", "lr": 0.4},
-    {"method": "sgd-g", "lr": 0.2},
-    {"method": "adam-g", "lr": 0.05},
-    {"method": "geoopt-sgd", "lr": 0.2},
-    {"method": "geoopt-adam", "lr": 0.4},
+    {"method": "sgd", "lr": 0.1, "weight_decay": 1e-2},
+    {"method": "cayley-sgd", "lr": 0.3},
+    {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH},
+    {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH, "gradient": "euclidean"},
+    {"method": "cayley-sgd-joint", "lr": 0.3, **JOINT},
+    {"method": "cayley-adam", "lr": 0.8},
+    {"method": "cayley-adam-search", "lr": 0.8, **SEARCH},
+    {"method": "cayley-adam-joint", "lr": 0.8, **JOINT},
+    {"method": "sgd-g", "lr": 0.4},
+    {"method": "adam-g", "lr": 0.1},
+    {"method": "geoopt-sgd", "lr": 0.3},
+    {"method": "geoopt-adam", "lr": 0.8},
 ]
 FACTORS = (0.25, 0.5, 1.0, 2.0)
-EUCLIDEAN_LR = 0.1
+EUCLIDEAN_LR = 0.05
 VALIDATION_SIZE = 5000
 SEEDS = (1, 2, 3)  # tuning takes seed 0
 ONE_CORE_EACH = Grid(Path("runs/cifar10"), runtime=Runtime(threads=1, eval_every=0))
@@ -58,7 +60,7 @@ def main(
     /,
     data: str = "cifar10",
     train_size: int = 10_000,
-    epochs: int = 10,
+    epochs: int = 12,
     width: int = 32,
     grid: Grid = ONE_CORE_EACH,
 ) -> None:

@@ -35,7 +35,8 @@ class Learner:
 
         self.optimizers = _optimizers(model, settings)
         self.schedulers = [_decay(optimizer, settings, steps) for optimizer in self.optimizers]
-        self.search_steps = round((settings.search_fraction or 0) * steps)
+        share = settings.search_fraction
+        self.search_steps = max(1, round(share * steps)) if share else 0
         if settings.search_fraction is not None:
             search = gs.optim.SearchThenTrain(self.optimizers[0], self.search_steps)
             self.schedulers[0] = ChainedScheduler([self.schedulers[0], search])

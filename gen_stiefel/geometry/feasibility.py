@@ -32,15 +32,23 @@ def unless(is_sound: Tensor, x: Tensor, corrected: Tensor) -> Tensor:
     return torch.where(is_sound, x, corrected)
 
 
+def _has_long_sums(x: Tensor) -> bool:
+    # BLAS adds up a thin product in one run, and a wide one in blocks. In float32, rounding then
+    # grows with the run's length when the entries are alike, as in a smooth eigenvector.
+    n, p = x.shape[-2:]
+    return x.is_cpu and x.dtype.to_real() == torch.float32 and n > (256 if p <= 16 else 2**14)
+
+
 def error(x: Tensor, overlap: Overlap) -> Tensor:
     """Return max|XᴴSX − I| for each point, shaped (..., 1, 1)."""
-    return minus_identity(overlap.gram(x)).abs().amax((-2, -1), keepdim=True)
+    gram = overlap.gram(x, precise=_has_long_sums(x))
+    return minus_identity(gram).abs().amax((-2, -1), keepdim=True)
 
 
 def drift(x: Tensor, overlap: Overlap) -> Tensor:
     """Estimate `error` in O(np), from the action of XᴴSX − I on eight fixed directions."""
     x = x.detach()
-    if x.shape[-1] <= _PROBE_ABOVE:
+    if x.shape[-1] <= _PROBE_ABOVE or _has_long_sums(x):
         return error(x, overlap)
     z = probes(x.shape[-1], x.dtype, x.device)
     return overlap.cross(x, matmul(x, z)).sub_(z).abs().amax((-2, -1), keepdim=True)
@@ -48,9 +56,11 @@ def drift(x: Tensor, overlap: Overlap) -> Tensor:
 
 def cholesky_qr(x: Tensor, overlap: Overlap) -> Tensor:
     """Return the Q of X = QT, with QᴴSQ = I and T upper triangular with a positive diagonal."""
-    upper = torch.linalg.cholesky_ex(overlap.gram(x), upper=True).L
+    # Any error in this Gram matrix ends up in the point, so precision is spent more freely.
+    gram = overlap.gram(x, precise=_has_long_sums(x) or (x.is_cpu and x.shape[-1] < 128))
+    upper = torch.linalg.cholesky_ex(gram, upper=True).L
     inverse = torch.linalg.solve_triangular(upper, identity_like(upper), upper=True)
-    return add_product(x, x, minus_identity(inverse))
+    return add_product(x, x, minus_identity(inverse).to(x.dtype))
 
 
 def q_factor(x: Tensor, overlap: Overlap) -> Tensor:

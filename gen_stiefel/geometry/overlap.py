@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gen_stiefel.geometry.precision import widen
 from gen_stiefel.geometry.products import hermitian_product, matmul, trace_inner
 
 LinearMap = Callable[[Tensor], Tensor]
@@ -32,9 +33,12 @@ class Overlap(ABC):
         """Return xᴴSy."""
         return matmul(x.mH, self.apply(y))
 
-    def gram(self, x: Tensor) -> Tensor:
-        """Return xᴴSx."""
-        return hermitian_product(x, self.apply(x))
+    def gram(self, x: Tensor, *, precise: bool = False) -> Tensor:
+        """Return xᴴSx. If `precise`, its sums are taken and returned in double precision."""
+        mapped = self.apply(x)
+        return (
+            hermitian_product(widen(x), widen(mapped)) if precise else hermitian_product(x, mapped)
+        )
 
     def inner(self, u: Tensor, v: Tensor) -> Tensor:
         """Return the metric Re tr(uᴴSv), shaped (..., 1, 1)."""
@@ -67,6 +71,9 @@ class Identity(Overlap):
     def solve(self, x: Tensor) -> Tensor:
         return x
 
+    def gram(self, x: Tensor, *, precise: bool = False) -> Tensor:
+        return super().gram(widen(x) if precise else x)
+
 
 IDENTITY = Identity()
 
@@ -95,8 +102,8 @@ class Factored(Overlap):
     def solve(self, x: Tensor) -> Tensor:
         return self.unwhiten(self.whiten_gradient(x))
 
-    def gram(self, x: Tensor) -> Tensor:
-        return IDENTITY.gram(self.whiten(x))
+    def gram(self, x: Tensor, *, precise: bool = False) -> Tensor:
+        return IDENTITY.gram(self.whiten(x), precise=precise)
 
 
 class Implicit(Overlap):

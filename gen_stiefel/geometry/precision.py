@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 REAL_DTYPES = (torch.float32, torch.float64)
 DTYPES = (*REAL_DTYPES, torch.complex64, torch.complex128)
@@ -34,7 +35,12 @@ def widen(x: Tensor) -> Tensor:
 
 
 def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    """Whether a derivative, backward or forward, is being taken through any of the tensors."""
+    is_enabled = torch.is_grad_enabled()
+    return any(
+        (is_enabled and tensor.requires_grad) or unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
 
 
 @contextmanager

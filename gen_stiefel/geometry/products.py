@@ -11,6 +11,7 @@ _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _ONEDNN_MIN_WORK = 2**22  # multiply-adds; below this its set-up costs more than it saves
+_LONGEST_NORM = 8192
 _PANEL_WIDTH = 64
 _PANEL_ENTRIES = 2**20
 
@@ -94,8 +95,8 @@ def hermitian_product(a: Tensor, b: Tensor) -> Tensor:
 
 def trace_inner(a: Tensor, b: Tensor) -> Tensor:
     """Return Re tr(aᴴb), shaped (..., 1, 1)."""
-    if b is a and not needs_grad(a):
-        # No temporary; and line by line, because one long norm loses digits in float32.
+    if b is a and max(a.shape[-2:]) <= _LONGEST_NORM and not needs_grad(a):
+        # This needs no temporary. It goes line by line, because a long norm loses digits.
         norms: Tensor = torch.linalg.vector_norm(a.mT if _is_column_major(a) else a, dim=-1)
         return norms.square().sum(-1)[..., None, None]
     return (a.conj() * b).real.sum((-2, -1), keepdim=True)

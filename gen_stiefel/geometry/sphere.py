@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.geometry.feasibility import tolerated, unless
-from gen_stiefel.geometry.precision import needs_grad
 from gen_stiefel.geometry.scalars import cos_sinc, safe_sqrt
 
 
@@ -16,10 +15,7 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
 
 
 def squared_norm(u: Tensor) -> Tensor:
-    if needs_grad(u):
-        return dot(u, u)
-    norm: Tensor = torch.linalg.vector_norm(u, dim=-1, keepdim=True)  # one pass, no temporary
-    return norm.square()
+    return dot(u, u)  # torch's norm is quicker, but loses digits on a long row in float32
 
 
 def error(x: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ def _watch_optimizers() -> None:
 def _check_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Stop any step that is about to train a constrained layer as if it were not."""
     # Other libraries' optimizers may be wrappers, or Riemannian: only these two are known.
-    library = type(optimizer).__module__
+    library = type(optimizer).step.__module__
     is_euclidean = library.startswith("torch.optim")
     layers: list[Any] = [
         layer for binding in list(_BINDINGS) if (layer := binding.layer()) is not None

@@ -28,7 +28,8 @@ def param_groups(
     - "manifold": the constrained parameters, at `lr`.
     - "overlap": the factors of learnable overlaps, only if `overlap_lr` is given. They minimise
       the loss plus overlap_penalty·‖S − I‖_F^overlap_power, a term that the optimizer adds.
-    - "decay": other weights, at `euclidean_lr` (by default `lr`), with `weight_decay`.
+    - "decay": other weights, at `euclidean_lr` (by default `lr`), with `weight_decay`, or
+      else with the optimizer's own.
     - "no_decay": biases and normalisation, at `euclidean_lr`.
     """
     euclidean_lr = lr if euclidean_lr is None else euclidean_lr
@@ -54,14 +55,15 @@ def param_groups(
         raise ValueError("overlap_penalty needs overlap_lr: a fixed overlap does not feel it")
 
     members = _sort_parameters(model) | {"overlap": [] if overlap_lr is None else factors}
+    penalty = {"penalty": overlap_penalty, "penalty_power": overlap_power}
     options: dict[str, dict[str, Any]] = {
-        "manifold": {"lr": lr},
-        "overlap": {"lr": overlap_lr, "penalty": overlap_penalty, "penalty_power": overlap_power},
-        "decay": {"lr": euclidean_lr, "weight_decay": weight_decay},
-        "no_decay": {"lr": euclidean_lr},
+        "manifold": {"lr": lr, "weight_decay": 0.0},
+        "overlap": {"lr": overlap_lr, "weight_decay": 0.0, **penalty},
+        "decay": {"lr": euclidean_lr} | ({"weight_decay": weight_decay} if weight_decay else {}),
+        "no_decay": {"lr": euclidean_lr, "weight_decay": 0.0},
     }
     return [
-        {"name": name, "params": members[name], "weight_decay": 0.0, **settings}
+        {"name": name, "params": members[name], **settings}
         for name, settings in options.items()
         if members[name]
     ]

@@ -74,6 +74,8 @@ class StoredOverlap(nn.Module):
     They are frozen parameters, not buffers, because DDP sends every buffer at every step.
     """
 
+    format_version = FORMAT_VERSION  # torch.distributed.checkpoint looks each key up by name
+
     def __init__(
         self, kind: str, n: int | None, *tensors: Tensor, operator: Operator | None = None
     ) -> None:
@@ -104,7 +106,9 @@ class StoredOverlap(nn.Module):
             )
             return cls("fixed_kronecker", len(a) * len(b), a, b)
         if validation.is_sparse(S):
-            return cls("fixed_sparse", S.shape[0], *validation.checked_sparse(S))
+            values, *indices = validation.checked_sparse(S)
+            # Integer parameters would break requires_grad_ and weight averaging.
+            return cls("fixed_sparse", S.shape[0], values, *(index.double() for index in indices))
         s = validation.checked_dense(S)
         return cls("fixed_diagonal" if s.dim() == 1 else "fixed_dense", len(s), s)
 
@@ -171,7 +175,7 @@ class StoredOverlap(nn.Module):
             validation.check_operator(operator, self.operator.n, like)
             return operator
         if self.kind == "fixed_sparse":
-            return Sparse(*tensors)
+            return Sparse(tensors[0], *(index.round().long() for index in tensors[1:]))
         if self.kind in LEARNABLE:
             form = LEARNABLE[self.kind](*(tensor.to(like) for tensor in tensors))
             return form.while_learning() if self._is_learning else form
@@ -190,8 +194,14 @@ class StoredOverlap(nn.Module):
         def move_without_rounding(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             loses = moved.dtype not in DTYPES or (tensor.is_complex() and not moved.is_complex())
-            return tensor.to(moved.device) if loses and moved.dtype != tensor.dtype else moved
+            is_index = any(tensor is index for index in indices)
+            return (
+                tensor.to(moved.device)
+                if loses or (is_index and moved.dtype != tensor.dtype)
+                else moved
+            )
 
+        indices = self.tensors[1:] if self.kind == "fixed_sparse" else []
         self._forms = {}
         nn.Module._apply(self, move_without_rounding, recurse)
         return self

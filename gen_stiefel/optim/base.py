@@ -23,6 +23,7 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
     """Moves the points of one family of manifolds, and plain parameters as torch.optim does."""
 
     manifold_type: type[ConstraintManifold]
+    momentum_key: str
     learns_overlap = False
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
@@ -60,6 +61,11 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
                 raise ValueError(
                     f"this state was not saved by {type(self).__name__}: it lacks {missing}"
                 )
+            if group.get("has_moments") and not state_dict["state"].keys() & set(group["params"]):
+                raise ValueError(
+                    "this state has lost the overlap's Adam moments. torch.distributed.checkpoint "
+                    "drops those of frozen parameters: save optimizer.state_dict() instead."
+                )
         super().load_state_dict(state_dict)
 
     @overload
@@ -90,14 +96,28 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
         points: list[Tensor] = []
         plain: list[Tensor] = []
         for param in group["params"]:
-            if param.grad is not None:
+            if param.grad is not None and param.numel():
                 is_point = self._is_point(param)
                 (points if is_point else plain).append(param)
-                # torch's Adam counts steps in a tensor and ours in an int. Moments of the other
-                # kind date from before `constrain` or `release`, and no longer apply.
-                if isinstance(self.state.get(param, {}).get("step"), Tensor if is_point else int):
+                # Only points count their steps in an int. State of the other kind dates from
+                # before `constrain` or `release`, and no longer applies.
+                state = self.state.get(param)
+                if state and isinstance(state.get("step"), int) != is_point:
                     del self.state[param]
         return points, plain
+
+    def _steps_taken(self, point: Tensor) -> int:
+        steps: int = self.state.get(point, {}).get("step", 0)
+        return steps
+
+    def _advance(self, point: Tensor) -> Tensor:
+        """Count a step of this point, and return its momentum, which starts at zero."""
+        state = self.state[point]
+        if not state:
+            state.update({"step": 0, self.momentum_key: torch.zeros_like(point)})
+        state["step"] += 1
+        momentum: Tensor = state[self.momentum_key]
+        return momentum
 
     def _is_point(self, param: Tensor) -> bool:
         """Tell a point from a plain parameter, and refuse what is neither."""

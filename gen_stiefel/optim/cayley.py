@@ -26,7 +26,6 @@ class _CayleyOptimizer(ManifoldOptimizer):
 
     manifold_type = FrameManifold
     learns_overlap = True
-    momentum_key: str
 
     @abstractmethod
     def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> Tensor:
@@ -44,10 +43,10 @@ class _CayleyOptimizer(ManifoldOptimizer):
                     stack.store(restore(stack.whiten(stack.params), IDENTITY), proposals)
 
     def _stacking_key(self, param: Tensor) -> Any:
-        return FrameStack.key(param), self.state.get(param, {}).get("step")
+        return FrameStack.key(param), self._steps_taken(param)
 
     def _move(self, stack: FrameStack, group: Group, proposals: dict[Tensor, Learnable]) -> None:
-        momenta = [self._momentum(param) for param in stack.params]
+        momenta = [self._advance(param) for param in stack.params]
         m = stack.gather(momenta)
         gradients = [gradient_of(param) for param in stack.params]
         p = stack.whiten(gradients, as_gradients=group["gradient"] == "riemannian")
@@ -64,13 +63,6 @@ class _CayleyOptimizer(ManifoldOptimizer):
         )
         stack.scatter(momenta, m)
         stack.store(q, proposals)
-
-    def _momentum(self, param: Tensor) -> Tensor:
-        state = self.state[param]
-        if self.momentum_key not in state:
-            state[self.momentum_key] = torch.zeros_like(param)
-        momentum: Tensor = state[self.momentum_key]
-        return momentum
 
 
 class CayleySGD(_CayleyOptimizer):
@@ -168,11 +160,9 @@ class CayleyAdam(_CayleyOptimizer):
             g = stack.gather([gradient_of(param) for param in stack.params])
             energy = IDENTITY.inner(g, g)
         states = [self.state[param] for param in stack.params]
-        k = states[0].get("step", 0) + 1
-        for state in states:
-            if k == 1:
+        if (k := states[0]["step"]) == 1:
+            for state in states:
                 state["exp_avg_sq"] = torch.zeros_like(energy[0] if states[1:] else energy)
-            state["step"] = k
         second_moments = [state["exp_avg_sq"] for state in states]
         v = stacked(second_moments).lerp(energy, 1 - beta2)
         unstack_into(second_moments, v)

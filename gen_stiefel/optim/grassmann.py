@@ -26,9 +26,9 @@ class _GrassmannOptimizer(ManifoldOptimizer):
     manifold_type = Sphere
     update: RowUpdate
 
-    @abstractmethod
     def _moments(self, param: Tensor) -> list[Tensor]:
-        """Return a point's state, begun if need be, as this step will update it."""
+        """Count a step of this point, and return the state that the rule updates."""
+        return [self._advance(param)]
 
     @abstractmethod
     def _options(self, group: Group, param: Tensor) -> list[float]:
@@ -42,7 +42,7 @@ class _GrassmannOptimizer(ManifoldOptimizer):
                     self._move(stack, group, fuse)
 
     def _stacking_key(self, param: Tensor) -> Any:
-        return manifold_of(param).ndim, self.state.get(param, {}).get("step")
+        return manifold_of(param).ndim, self._steps_taken(param)
 
     def _move(self, params: list[Tensor], group: Group, fuse: bool) -> None:
         first = params[0]
@@ -85,6 +85,7 @@ class GrassmannSGD(_GrassmannOptimizer):
         nesterov, weight_decay: for plain parameters only.
     """
 
+    momentum_key = "momentum_buffer"
     update = RowUpdate(sgd_step_)
 
     def __init__(
@@ -106,12 +107,6 @@ class GrassmannSGD(_GrassmannOptimizer):
             weight_decay=weight_decay,
         )
 
-    def _moments(self, param: Tensor) -> list[Tensor]:
-        state = self.state[param]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(param)
-        return [state["momentum_buffer"]]
-
     def _options(self, group: Group, param: Tensor) -> list[float]:
         return [float(group["lr"]), group["momentum"]]
 
@@ -130,6 +125,7 @@ class GrassmannAdam(_GrassmannOptimizer):
     Plain parameters move as in `torch.optim.Adam`. The other arguments are `GrassmannSGD`'s.
     """
 
+    momentum_key = "exp_avg"
     update = RowUpdate(adam_step_)
 
     def __init__(
@@ -145,14 +141,11 @@ class GrassmannAdam(_GrassmannOptimizer):
         super().__init__(params, lr=lr, betas=betas, eps=eps, clip=clip, weight_decay=weight_decay)
 
     def _moments(self, param: Tensor) -> list[Tensor]:
-        state = self.state[param]
-        if not state:
+        momentum, state = self._advance(param), self.state[param]
+        if state["step"] == 1:
             ndim = manifold_of(param).ndim
-            state["step"] = 0
-            state["exp_avg"] = torch.zeros_like(param)
             state["exp_avg_sq"] = param.new_zeros(param.shape[:-ndim] + (1,) * ndim)
-        state["step"] += 1
-        return [state["exp_avg"], state["exp_avg_sq"]]
+        return [momentum, state["exp_avg_sq"]]
 
     def _options(self, group: Group, param: Tensor) -> list[float]:
         (beta1, beta2), k = group["betas"], self.state[param]["step"]

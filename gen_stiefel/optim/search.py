@@ -32,13 +32,16 @@ def propose_overlaps(groups: list[Group], state: State) -> dict[Tensor, Learnabl
         elif kernel.grad is not None:
             proposals[kernel] = _propose(kernel, group, state)
 
+    for group in filter(is_overlap_group, groups):
+        group["has_moments"] = any(factor in state for factor in group["params"])
+
     # The one place where a step waits for a GPU: the answer decides whether it may go on.
     verdicts = [is_invertible(form, manifold_of(k).overlap.n) for k, form in proposals.items()]
     for kernel, verdict in zip(proposals, verdicts, strict=True):
         if not verdict:
             manifold = manifold_of(kernel)
             for factor in manifold.overlap.factors:
-                state.pop(factor, None)
+                state[factor].clear()
             raise FloatingPointError(
                 f"the overlap of layer {manifold.layer_name!r} turned singular or non-finite. No "
                 "weight was changed. Check the gradients, lower overlap_lr or set overlap_penalty."

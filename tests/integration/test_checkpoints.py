@@ -1,5 +1,6 @@
 """Saving, loading and resuming."""
 
+import copy
 import io
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 from torch.utils._pytree import tree_leaves
 
@@ -147,3 +149,20 @@ torch.save(model.state_dict(), {str(tmp_path / "result.pt")!r})
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
     train(model, optimizer, [3])
     assert_same_state(model, torch.load(tmp_path / "result.pt"), atol=1e-6)
+
+
+@pytest.mark.parametrize("schedule", ["paper", "joint"])
+def test_the_helpers_of_distributed_checkpoints(schedule):
+    setup = ("CayleyAdam", "kronecker", schedule)
+    (model, optimizer, scheduler), (other, other_optimizer, _) = build(*setup), build(*setup)
+    train(model, optimizer, 4, scheduler)
+    model_state, optimizer_state = copy.deepcopy(get_state_dict(model, optimizer))
+    states = {"model_state_dict": model_state, "optim_state_dict": optimizer_state}
+    if schedule == "joint":
+        with pytest.raises(ValueError, match="lost the overlap's Adam moments"):
+            set_state_dict(other, other_optimizer, **states)
+        return
+    set_state_dict(other, other_optimizer, **states)
+    train(model, optimizer, 2)
+    train(other, other_optimizer, 2)
+    assert_same_state(other, model)

@@ -25,6 +25,7 @@ from tests.support import (
     manifold_for,
     matrix,
     optimizer_for,
+    overlap,
     snapshot,
     spd,
     train,
@@ -99,7 +100,7 @@ def test_an_optimizer_built_before_constrain_works(kind):
     assert gram_error(matrix(model[3].weight)) > 1e-4
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, type("Derived", (torch.optim.AdamW,), {})])
 def test_a_euclidean_optimizer_is_refused_but_only_for_constrained_weights(kind):
     model = constrained_cnn()
     before = snapshot(model)
@@ -218,3 +219,11 @@ def test_a_dropped_model_is_freed_at_once():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_sparse_overlap_survives_what_is_done_to_all_parameters():
+    s = overlap("sparse", 36)
+    model = constrained_cnn(overlap=s, include="3").requires_grad_(True).half().float()
+    gs.project_(model)
+    assert model[3].manifold.overlap.fixed_sparse_columns.dtype == torch.float64
+    assert gram_error(matrix(model[3].weight), torch.tensor(s.toarray())) < 1e-5

@@ -217,7 +217,7 @@ def test_param_groups():
     model = constrained_cnn(overlap="kronecker")
     names = {param: name for name, param in model.named_parameters()}
     groups = gs.param_groups(model, 0.3, euclidean_lr=0.01, overlap_lr=1e-3, weight_decay=5e-4)
-    assert [(g["name"], g["lr"], g["weight_decay"], len(g["params"])) for g in groups] == [
+    assert [(g["name"], g["lr"], g.get("weight_decay"), len(g["params"])) for g in groups] == [
         ("manifold", 0.3, 0, 3),
         ("overlap", 1e-3, 0, 6),
         ("decay", 0.01, 5e-4, 1),
@@ -229,6 +229,8 @@ def test_param_groups():
         ("decay", 0.3),
         ("no_decay", 0.3),
     ]
+    optimizer = gs.optim.CayleySGD(gs.param_groups(model, 0.3), weight_decay=0.5)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0, 0.5, 0]
     for option in ("euclidean_lr", "overlap_lr", "weight_decay", "overlap_penalty"):
         with pytest.raises(ValueError, match=option):
             gs.param_groups(model, 0.1, **{option: -1})

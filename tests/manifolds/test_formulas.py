@@ -202,3 +202,11 @@ def test_large_single_precision_maps_agree_with_the_paper(along_step):
     expected = reference.cayley(x, reference.skew(x, u, eye), eye, 1.0)
     np.testing.assert_allclose(y, expected, atol=2e-7)
     np.testing.assert_allclose(carried, reference.skew(expected, v, eye) @ expected, atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_derivatives_pass_through_large_products():
+    manifold = gs.GeneralizedStiefel()
+    x, u, change = manifold.random(1024, 128).detach(), *torch.randn(2, 1024, 128)
+    _, derivative = torch.func.jvp(lambda u: manifold.proju(x, u), (u,), (change,))
+    assert_close(derivative, change - x @ (x.T @ change + change.T @ x) / 2)

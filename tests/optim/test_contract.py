@@ -211,3 +211,23 @@ def test_a_bad_option_is_named(kind, options):
         kind(params, **options)
     with pytest.raises(ValueError, match=next(iter(options))):
         kind([{"params": params, **options}])
+
+
+@every_optimizer
+def test_momentum_from_before_constrain_is_dropped(kind):
+    model = cnn()
+    optimizer = kind(model[3].parameters())
+    train(model, optimizer, 3)
+    gs.constrain(model, manifold_for(kind))
+    twin = copy.deepcopy(model)
+    train(model, optimizer, 1)
+    train(twin, kind(twin[3].parameters()), 1)
+    assert torch.equal(model[3].weight, twin[3].weight)
+
+
+@every_optimizer
+def test_an_empty_batch_of_points(kind):
+    manifold = gs.GeneralizedStiefel() if manifold_for(kind) == "stiefel" else gs.Sphere()
+    x = geoopt.ManifoldParameter(manifold.random(0, 5, 2))
+    x.grad = torch.zeros_like(x)
+    assert kind([x]).step(lambda: 1.0) == 1.0

@@ -101,3 +101,25 @@ def test_the_printed_gradient_misses_the_optimum():
     optimum = scipy.linalg.eigh(a, s, eigvals_only=True)[-3:].sum()
     assert ends["riemannian"] == pytest.approx(optimum)
     assert ends["euclidean"] < 0.8 * optimum
+
+
+@pytest.mark.parametrize("n", [250, 1000, 4608, 16_000, 50_000])
+@pytest.mark.parametrize("p", [1, 3, 9, 17, 40, 128])
+def test_long_columns_of_equal_entries_whose_rounding_adds_up(n, p):
+    manifold = gs.GeneralizedStiefel()
+    waves = torch.cos(torch.pi * (torch.arange(n)[:, None] + 0.5) * torch.arange(p) / n)
+    for columns in (waves, waves.T.contiguous().T):
+        x = geoopt.ManifoldParameter(manifold.projx(columns), manifold=manifold)
+        optimizer = gs.optim.CayleySGD([x], lr=0.3)
+        for _ in range(4):
+            assert gram_error(x) < 1e-5
+            x.grad = x.detach().clone()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [gs.optim.GrassmannSGD, gs.optim.GrassmannAdam])
+def test_a_long_filter_of_equal_entries(kind):
+    y = geoopt.ManifoldParameter(gs.Sphere().projx(torch.ones(150_528)), manifold=gs.Sphere())
+    y.grad = torch.zeros_like(y)
+    kind([y]).step()
+    assert gram_error(y[:, None]) < 1e-6
