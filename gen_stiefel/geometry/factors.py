@@ -11,7 +11,7 @@ from gen_stiefel.geometry.overlap import IDENTITY, Factored
 from gen_stiefel.geometry.precision import widen
 from gen_stiefel.geometry.products import identity_like, matmul, minus_identity, trace_inner
 
-_CHUNK_ENTRIES = 2**20
+_CHUNK_ENTRIES = 2**19
 
 
 class Learnable(Factored):
@@ -144,9 +144,9 @@ class KroneckerProduct(Learnable):
         x, g = self._images(x), self._images(g)
         over_space, over_channels = map(torch.zeros_like, self.factors)
         for part in _chunks(x):
-            x_part, g_part = x[part].mT.contiguous(), g[part].mT.contiguous()
-            over_space += matmul(g_part.flatten(0, 1).mT, x_part.flatten(0, 1).conj())
-            over_channels += (g_part @ x_part.mH).sum(0)
+            x_rows, g_rows = (t[part].transpose(0, 1).flatten(1) for t in (x, g))
+            over_space += matmul(g_rows, x_rows.mH)
+            over_channels += (g[part].mT @ x[part].conj()).sum(0)
         return [
             -self.channels.whiten_gradient(over_space),
             -self.space.whiten_gradient(over_channels),

@@ -18,6 +18,8 @@ _PANEL_ENTRIES = 2**20
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return a @ b. A column-major `a`, such as a kernel's point, gives a column-major result."""
+    if a.shape[-1] == 1:  # as in a depthwise kernel, where BLAS is all overhead
+        return a * b
     if _is_column_major(a):
         return _row_major_matmul(b.mT, a.mT).mT
     return _row_major_matmul(a, b)
@@ -31,7 +33,7 @@ def add_product(base: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) 
     if not overwrite:
         return matmul(a, b).add_(base)
     if not _suits_onednn(a, b):
-        if base.dim() > 3:
+        if base.dim() > 3 or a.shape[-1] == 1:
             return base.add_(matmul(a, b))
         return base.addmm_(a, b) if base.dim() == 2 else base.baddbmm_(a, b)
     panels = -(-base.numel() // _PANEL_ENTRIES)
