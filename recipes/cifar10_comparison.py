@@ -26,13 +26,13 @@ CONTENDERS: list[dict[str, Any]] = [
     {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH},
     {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH, "gradient": "euclidean"},
     {"method": "cayley-sgd-joint", "lr": 0.3, **JOINT},
-    {"method": "cayley-adam", "lr": 0.8},
-    {"method": "cayley-adam-search", "lr": 0.8, **SEARCH},
-    {"method": "cayley-adam-joint", "lr": 0.8, **JOINT},
+    {"method": "cayley-adam", "lr": 1.6},
+    {"method": "cayley-adam-search", "lr": 1.6, **SEARCH},
+    {"method": "cayley-adam-joint", "lr": 1.6, **JOINT},
     {"method": "sgd-g", "lr": 0.4},
-    {"method": "adam-g", "lr": 0.1},
+    {"method": "adam-g", "lr": 0.2},
     {"method": "geoopt-sgd", "lr": 0.3},
-    {"method": "geoopt-adam", "lr": 0.8},
+    {"method": "geoopt-adam", "lr": 1.6},
 ]
 FACTORS = (0.25, 0.5, 1.0, 2.0)
 EUCLIDEAN_LR = 0.05

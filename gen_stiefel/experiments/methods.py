@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from gen_stiefel.optim import CayleyAdam, CayleySGD, GrassmannAdam, GrassmannSGD
 
-DEFAULT_METHOD = "cayley-sgd"
+DEFAULT_METHOD = "cayley-sgd-joint"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ _RATES = {"lr": 0.1, "euclidean_lr": 0.01, "manifold_momentum": 0.9}
 _CAYLEY = _RATES | {"iterations": None}
 _LEARNED = _CAYLEY | {"gradient": "riemannian", "overlap_penalty": 0.0, "overlap_power": 2.0}
 _SEARCH = _LEARNED | {"overlap": "dense", "overlap_lr": 5e-5, "search_fraction": 0.1}
-_JOINT = _LEARNED | {"overlap": "kronecker", "overlap_lr": 1e-3}
+# No paper has the joint method, so its defaults are those that won on CIFAR-10's validation split.
+_JOINT = _LEARNED | {"overlap": "kronecker", "overlap_lr": 3e-3, "overlap_penalty": 1e-4}
+_JOINT |= {"lr": 0.3, "euclidean_lr": 0.05}
 _GRASSMANN = _RATES | {"lr": 0.2, "orthogonality_penalty": 0.1}
 
 METHODS = {
@@ -35,7 +37,7 @@ METHODS = {
     "cayley-sgd-joint": Method("stiefel", CayleySGD, _JOINT),
     "cayley-adam": Method("stiefel", CayleyAdam, _CAYLEY),
     "cayley-adam-search": Method("stiefel", CayleyAdam, _SEARCH),
-    "cayley-adam-joint": Method("stiefel", CayleyAdam, _JOINT),
+    "cayley-adam-joint": Method("stiefel", CayleyAdam, _JOINT | {"lr": 1.6}),
     "sgd-g": Method("grassmann", GrassmannSGD, _GRASSMANN),
     "adam-g": Method("grassmann", GrassmannAdam, _GRASSMANN | {"lr": 0.05}),
     "geoopt-sgd": Method("stiefel", RiemannianSGD, _RATES),
