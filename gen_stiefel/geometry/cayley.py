@@ -22,7 +22,6 @@ from gen_stiefel.geometry.products import add_product, identity_like, matmul, tr
 
 _RATIO_FROM_COLUMNS = 256
 _SERIES_RADIUS = 0.5
-_SERIES_FROM_ENTRIES = 4096  # below this, one solve is quicker than the series' many calls
 
 
 def project(x: Tensor, m: Tensor, overlap: Overlap, *, subspace: bool = False) -> Tensor:
@@ -153,17 +152,18 @@ def _arrive(linear: Tensor, midpoint: Tensor, coefficients: Tensor, overlap: Ove
 
 def _geometric_series(e: Tensor) -> Tensor:
     """Return (I − E)⁻¹ − I = E + E² + ..., to rounding."""
-    suits_series = e.is_cpu and e.numel() > _SERIES_FROM_ENTRIES and not needs_grad(e)
-    if not (suits_series and (size := _largest_norm(e)) < _SERIES_RADIUS):
+    if not (e.is_cpu and e.numel() and not needs_grad(e) and _largest_norm(e) < _SERIES_RADIUS):
         solution: Tensor = torch.linalg.solve_ex(identity_like(e) - e, e).result
         return solution
-    # (I + E)(I + E²)(I + E⁴)... doubles its terms with two products, far cheaper than a solve.
-    total = power = e
-    while size**2 > torch.finfo(e.dtype).eps:
+    # (E + E²)(I + E²)(I + E⁴)... doubles its terms with two products, far cheaper than a solve.
+    power = matmul(e, e)
+    total = power + e
+    while True:
+        terms = matmul(total, power)
+        total.add_(terms)
+        if _largest_norm(terms) * _largest_norm(power) <= torch.finfo(e.dtype).eps:
+            return total  # the remainder is about terms·power
         power = matmul(power, power)
-        total = matmul(total, power).add_(power).add_(total)
-        size = _largest_norm(power)
-    return total
 
 
 def _largest_norm(matrices: Tensor) -> float:

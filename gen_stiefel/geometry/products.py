@@ -10,7 +10,7 @@ from gen_stiefel.geometry.precision import needs_grad
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_ONEDNN_MIN_WORK = 2**22  # multiply-adds; below this its set-up costs more than it saves
+_ONEDNN_MIN_WORK = 2**23  # multiply-adds; below this its set-up costs more than it saves
 _LONGEST_NORM = 8192
 _PANEL_WIDTH = 64
 _PANEL_ENTRIES = 2**20
