@@ -1,17 +1,15 @@
 """The overlaps that have a factor: S = RᴴR with R diagonal, dense or a Kronecker product."""
 
-import math
 from abc import abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from gen_stiefel.geometry.overlap import IDENTITY, Factored
+from gen_stiefel.geometry.chunks import row_chunks
+from gen_stiefel.geometry.overlap import IDENTITY, Factored, LinearMap
 from gen_stiefel.geometry.precision import widen
 from gen_stiefel.geometry.products import identity_like, matmul, minus_identity, trace_inner
-
-_CHUNK_ENTRIES = 2**19
 
 
 class Learnable(Factored):
@@ -23,6 +21,10 @@ class Learnable(Factored):
     def while_learning(self) -> "Learnable":
         """The same R, arranged for a few solves before it changes again."""
         return self
+
+    def hold(self, *factors: Tensor) -> None:
+        """Use these copies of the factors from now on, and keep any factorisation."""
+        self.factors = factors
 
     @abstractmethod
     def factor_gradients(self, x: Tensor, g: Tensor) -> list[Tensor]:
@@ -112,41 +114,62 @@ class Triangular(Factored):
 
 
 class KroneckerProduct(Learnable):
-    """R = R_channels ⊗ R_space, which acts on each column as on a (channels, space) image."""
+    """R = R_channels ⊗ R_space, which acts on each column as on a (channels, space) image.
 
-    def __init__(self, channels: Tensor, space: Tensor) -> None:
+    Whitened columns are (space, channels) images. Reordering the rows of R leaves S as it is, and
+    in this order the large product is one matmul whose result needs no transposing.
+    """
+
+    def __init__(self, channels: Tensor, space: Tensor, *, form: type[Dense] = Dense) -> None:
         super().__init__(channels, space)
-        self.channels = Dense(channels)
+        self.channels = form(channels)
         self.space = Dense(space)
+        self._is_pointwise = len(space) == 1  # as for a 1×1 convolution, where R is simply dense
+
+    def while_learning(self) -> Learnable:
+        channels, space = self.factors
+        return KroneckerProduct(channels, space, form=Pivoted) if self._is_pointwise else self
+
+    def hold(self, *factors: Tensor) -> None:
+        super().hold(*factors)
+        self.channels.hold(factors[0])
+        self.space.hold(factors[1])
 
     def _images(self, x: Tensor) -> Tensor:
         return x.mT.reshape(-1, len(self.factors[0]), len(self.factors[1]))
 
-    def _map(self, channels: Tensor, space: Tensor, x: Tensor, adjoint: bool) -> Tensor:
-        if adjoint:
-            channels, space = channels.mH, space.mH
+    def _into_whitened(self, channels: LinearMap, space: Tensor, x: Tensor) -> Tensor:
         images = self._images(x)
-        result = images.new_empty(images.shape)
-        for part in _chunks(images):
-            # The small product also puts channels last, which makes the large one one matmul.
-            mixed = space.expand(len(images[part]), -1, -1) @ images[part].mT
-            result[part] = matmul(mixed.flatten(0, 1), channels.mT).reshape(mixed.shape).mT
-        return result.view(x.mT.shape).mT
+        mixed = space.expand(len(images), -1, -1) @ images.mT
+        return channels(mixed.flatten(0, 1).mT).mT.reshape(x.mT.shape).mT
+
+    def _out_of_whitened(self, channels: LinearMap, space: Tensor, q: Tensor) -> Tensor:
+        mixed = channels(q.mT.reshape(-1, len(self.factors[0])).mT).mT
+        images = torch.unflatten(mixed, 0, (-1, len(space))).mT
+        return (images @ space.mT.expand(len(images), -1, -1)).reshape(q.mT.shape).mT
 
     def whiten(self, x: Tensor, adjoint: bool = False) -> Tensor:
-        return self._map(self.factors[0], self.factors[1], x, adjoint)
+        channels, space = partial(self.channels.whiten, adjoint=adjoint), self.factors[1]
+        if adjoint:
+            return self._out_of_whitened(channels, space.mH, x)
+        return self._into_whitened(channels, space, x)
 
     def unwhiten(self, q: Tensor, adjoint: bool = False) -> Tensor:
-        return self._map(self.channels._inverse, self.space._inverse, q, adjoint)
+        channels, space = partial(self.channels.unwhiten, adjoint=adjoint), self.space._inverse
+        if adjoint:
+            return self._into_whitened(channels, space.mH, q)
+        return self._out_of_whitened(channels, space, q)
 
     def factor_gradients(self, x: Tensor, g: Tensor) -> list[Tensor]:
+        if self._is_pointwise:
+            total = (g * x.conj()).sum().view(1, 1)
+            return [*self.channels.factor_gradients(x, g), -self.space.whiten_gradient(total)]
         # Each factor sees the partial trace of GXᴴ over the other's index.
-        x, g = self._images(x), self._images(g)
         over_space, over_channels = map(torch.zeros_like, self.factors)
-        for part in _chunks(x):
-            x_rows, g_rows = (t[part].transpose(0, 1).flatten(1) for t in (x, g))
+        for x_part, g_part in row_chunks(self._images(x), self._images(g)):
+            x_rows, g_rows = (t.transpose(0, 1).flatten(1) for t in (x_part, g_part))
             over_space += matmul(g_rows, x_rows.mH)
-            over_channels += (g[part].mT @ x[part].conj()).sum(0)
+            over_channels += (g_part.mT @ x_part.conj()).sum(0)
         return [
             -self.channels.whiten_gradient(over_space),
             -self.space.whiten_gradient(over_channels),
@@ -171,12 +194,6 @@ def cholesky_factor(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _multiply(matrix: Tensor, x: Tensor, adjoint: bool) -> Tensor:
     return matmul(x.mT.contiguous(), matrix.conj() if adjoint else matrix.mT).mT
-
-
-def _chunks(images: Tensor) -> list[slice]:
-    """Cut the first dimension so that, on the CPU, each part's temporaries stay in cache."""
-    size = _CHUNK_ENTRIES // math.prod(images.shape[1:]) if images.is_cpu else len(images)
-    return [slice(start, start + max(1, size)) for start in range(0, len(images), max(1, size))]
 
 
 def _side_by_side(x: Tensor) -> Tensor:

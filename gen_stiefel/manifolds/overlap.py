@@ -156,7 +156,7 @@ class StoredOverlap(nn.Module):
         for factor, value in zip(self.factors, form.factors, strict=True):
             factor.copy_(value)
         like = self.factors[0]
-        form.factors = tuple(factor.detach() for factor in self.factors)
+        form.hold(*(factor.detach() for factor in self.factors))
         self._forms, self._stamp = {(like.dtype, like.device): form}, self._take_stamp()
 
     def _take_stamp(self) -> object:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-# On the CPU, rows go in chunks that stay in cache from one pass to the next.
-_CHUNK_ENTRIES = 2**20
+from gen_stiefel.geometry.chunks import row_chunks
 
 
 class RowUpdate:
@@ -19,12 +18,7 @@ class RowUpdate:
         self._can_fuse = True
 
     def __call__(self, tensors: Sequence[Tensor], options: Tensor, fuse: bool) -> None:
-        first = tensors[0]
-        count = -(-first.numel() // _CHUNK_ENTRIES) if first.is_cpu else 1
-        if count == 1:
-            self._run(tensors, options, fuse)
-            return
-        for chunk in zip(*(tensor.chunk(count) for tensor in tensors), strict=True):
+        for chunk in row_chunks(*tensors):
             self._run(chunk, options, fuse)
 
     def _run(self, tensors: Sequence[Tensor], options: Tensor, fuse: bool) -> None:

@@ -126,7 +126,7 @@ def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
     if has_compiler and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
     monkeypatch.setattr("gen_stiefel.optim.grassmann._FUSE_FROM_ENTRIES", 0)
-    monkeypatch.setattr("gen_stiefel.optim.fusion._CHUNK_ENTRIES", 200)
+    monkeypatch.setattr("gen_stiefel.geometry.chunks._CHUNK_ENTRIES", 200)
     monkeypatch.setattr(kind, "update", RowUpdate(kind.update._rule))
     torch.compiler.reset()
     y = geoopt.ManifoldParameter(gs.Grassmann().random(8, 50))

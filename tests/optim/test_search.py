@@ -29,8 +29,9 @@ every_form = pytest.mark.parametrize("form", LEARNABLE)
 RULES = {gs.optim.CayleySGD: reference.cayley_sgd, gs.optim.CayleyAdam: reference.cayley_adam}
 
 
-def _follow(form, kind, search_steps=None, dtype=torch.float64, layout=None, **penalty):
-    layer = nn.Conv2d(3, 4, 2, bias=False, dtype=dtype).to(memory_format=layout)
+def _follow(form, kind, search_steps=None, dtype=torch.float64, layout=None, size=2, **penalty):
+    channels = 12 // size**2
+    layer = nn.Conv2d(channels, 4, size, bias=False, dtype=dtype).to(memory_format=layout)
     gs.constrain(layer, overlap=form)
     a, target = spd(12, dtype=dtype), torch.randn(12, 4, dtype=dtype)
 
@@ -41,7 +42,7 @@ def _follow(form, kind, search_steps=None, dtype=torch.float64, layout=None, **p
     optimizer = kind(gs.param_groups(layer, 0.1, overlap_lr=0.01, **options))
     scheduler = search_steps and gs.optim.SearchThenTrain(optimizer, search_steps)
     start = matrix(layer.weight).detach().clone()
-    oracle = reference.Search(start, form, 3, RULES[kind], 0.1, **penalty)
+    oracle = reference.Search(start, form, channels, RULES[kind], 0.1, **penalty)
     for step in range(20):
         optimizer.zero_grad()
         loss_of(matrix(layer.weight)).backward()
@@ -75,8 +76,14 @@ def test_complex_kernels_follow_autograd(form):
     _follow(form, gs.optim.CayleySGD, dtype=torch.complex128, penalty=0.5)
 
 
+@pytest.mark.parametrize("search_steps", [None, 8])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_pointwise_convolution_follows_autograd(search_steps, dtype):
+    _follow("kronecker", gs.optim.CayleySGD, search_steps, dtype, size=1, penalty=0.5)
+
+
 def test_a_kronecker_overlap_in_chunks(monkeypatch):
-    monkeypatch.setattr("gen_stiefel.geometry.factors._CHUNK_ENTRIES", 36)
+    monkeypatch.setattr("gen_stiefel.geometry.chunks._CHUNK_ENTRIES", 36)
     _follow("kronecker", gs.optim.CayleySGD)
 
 
