@@ -1,7 +1,7 @@
 """The dtypes that can hold a constraint, and a shield against settings that would round it away."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,18 +43,22 @@ def needs_grad(*tensors: Tensor) -> bool:
     )
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Suspend autocast, TF32 and bfloat16 matrix products."""
     lowered = [
         (setting, precision)
         for setting in _MATMUL_SETTINGS
         if (precision := setting.fp32_precision) not in ("none", "ieee")
     ]
-    for setting, _ in lowered:
-        setting.fp32_precision = "ieee"
     kind = device.type
     casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return _suspended(lowered, kind, casting) if lowered or casting else nullcontext()
+
+
+@contextmanager
+def _suspended(lowered: list[tuple[Any, str]], kind: str, casting: bool) -> Iterator[None]:
+    for setting, _ in lowered:
+        setting.fp32_precision = "ieee"
     try:
         with torch.autocast(kind, enabled=False) if casting else nullcontext():
             yield

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+from gen_stiefel.geometry.precision import needs_grad
+
 
 def safe_sqrt(squared: Tensor) -> Tensor:
     """Return √squared, with a zero gradient at zero."""
+    if not needs_grad(squared):
+        return squared.clamp_min(0).sqrt_()
     vanishes = squared <= 0
     return squared.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
 
@@ -13,6 +17,9 @@ def safe_sqrt(squared: Tensor) -> Tensor:
 def cos_sinc(squared_angle: Tensor) -> tuple[Tensor, Tensor]:
     """Return cos t and (sin t)/t from t²."""
     s = squared_angle
+    if not needs_grad(s):  # only the derivatives need a series
+        angle = s.clamp_min(torch.finfo(s.dtype).tiny).sqrt_()
+        return angle.cos(), angle.sin().div_(angle)
     small = s < 1e-4
     angle = s.masked_fill(small, 1).sqrt()
     cos = torch.where(small, 1 - s / 2 * (1 - s / 12 * (1 - s / 30)), angle.cos())

@@ -9,6 +9,8 @@ from torch import Tensor
 from gen_stiefel.geometry.feasibility import tolerated, unless
 from gen_stiefel.geometry.scalars import cos_sinc, safe_sqrt
 
+_NEARLY_OPPOSITE = 2.5  # radians; beyond this, dividing by the sine would lose digits
+
 
 def dot(u: Tensor, v: Tensor) -> Tensor:
     return (u * v).sum(-1, keepdim=True)
@@ -24,16 +26,30 @@ def error(x: Tensor) -> Tensor:
 
 def nearest(x: Tensor) -> Tensor:
     """Return x/‖x‖. A unit vector comes back bit for bit, and zero as the first axis."""
-    size = x.detach().abs().amax(-1, keepdim=True)
-    first_axis = torch.eye(1, x.shape[-1], dtype=x.dtype, device=x.device)[0]
-    unit = normalize(torch.where(size == 0, first_axis, x / size.masked_fill(size == 0, 1)))
-    return unless(error(x) <= tolerated(x), x, unit)
+    length2 = squared_norm(x)
+    in_range = length2.log2().abs() < 60  # so that no square overflowed or vanished
+    if _may_hold(~in_range):
+        if x.is_cpu and not x.isfinite().all():
+            raise ValueError("cannot project a tensor with non-finite entries")
+        size = x.detach().abs().amax(-1, keepdim=True).masked_fill(in_range, 1)
+        first_axis = torch.eye(1, x.shape[-1], dtype=x.dtype, device=x.device)[0]
+        x = torch.where(size == 0, first_axis, x / size.masked_fill(size == 0, 1))
+        length2 = squared_norm(x)
+    return _rescale(x, length2, tolerated(x))
 
 
 def normalize(x: Tensor) -> Tensor:
-    limits, length2 = torch.finfo(x.dtype), dot(x, x)
-    scale = length2.clamp_min(limits.tiny).rsqrt()
-    return x * unless((length2 - 1).abs() <= 4 * limits.eps, torch.ones_like(scale), scale)
+    return _rescale(x, squared_norm(x), 4 * torch.finfo(x.dtype).eps)
+
+
+def _rescale(x: Tensor, length2: Tensor, tolerance: float) -> Tensor:
+    scale = length2.clamp_min(torch.finfo(x.dtype).tiny).rsqrt()
+    return x * unless((length2 - 1).abs() <= tolerance, torch.ones_like(scale), scale)
+
+
+def _may_hold(rare: Tensor) -> bool:
+    """Whether to handle a rare case. The CPU looks; asking would stall a GPU."""
+    return not rare.is_cpu or bool(rare.any())
 
 
 def project(x: Tensor, u: Tensor) -> Tensor:
@@ -80,15 +96,19 @@ def distance(x: Tensor, y: Tensor) -> Tensor:
 
 def logarithm(x: Tensor, y: Tensor) -> Tensor:
     """Return the shortest tangent at `x` that leads to `y`; at the antipode, one of them."""
-    is_far = dot(x, y) < 0
+    cosine = dot(x, y)
     # Subtracting the nearer of ±x first keeps a short tangent accurate.
-    u = project(x, torch.where(is_far, y + x, y - x))
-    angle = distance(x, y)
-    near = u / cos_sinc(angle.square().masked_fill(is_far, 0))[1]
+    u = project(x, torch.addcmul(y, x, cosine.detach().sign(), value=-1))
+    sine2 = squared_norm(u)
+    angle = torch.atan2(safe_sqrt(sine2), cosine)
+    is_opposite = angle > _NEARLY_OPPOSITE
+    usual = u / cos_sinc(angle.square().masked_fill(is_opposite, 0))[1]
+    if not _may_hold(is_opposite):
+        return usual
     least_aligned = torch.zeros_like(x).scatter(-1, x.abs().argmin(-1, keepdim=True), 1)
-    lost = squared_norm(u) < (8 * torch.finfo(x.dtype).eps) ** 2
+    lost = sine2 < (8 * torch.finfo(x.dtype).eps) ** 2
     heading = normalize(project(x, torch.where(lost, least_aligned, u)))
-    return torch.where(is_far, angle * heading, near)
+    return torch.where(is_opposite, angle * heading, usual)
 
 
 def transport(x: Tensor, y: Tensor, v: Tensor) -> Tensor:

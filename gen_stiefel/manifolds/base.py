@@ -2,15 +2,15 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gen_stiefel._geoopt import Manifold, ManifoldTensor, size2shape
-from gen_stiefel.geometry.kernel import KernelLayout
-from gen_stiefel.geometry.precision import require_precision
+from gen_stiefel.geometry.kernel import KernelLayout, Order, memory_order
+from gen_stiefel.geometry.precision import DTYPES, require_precision
 from gen_stiefel.geometry.scalars import safe_sqrt
 
 Verdict = tuple[bool, str | None]
@@ -36,6 +36,12 @@ class ConstraintManifold(Manifold):
     @abstractmethod
     def constraint_error(self, x: Tensor) -> Tensor:
         """Return the largest violation of the constraint, for each point."""
+
+    @abstractmethod
+    def _map_to_many(
+        self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
+    ) -> Sequence[Tensor]:
+        """Apply a formula of `geometry` to points and vectors, and shape its results like them."""
 
     @abstractmethod
     def _normal_part(self, x: Tensor, u: Tensor) -> Tensor:
@@ -87,6 +93,13 @@ class ConstraintManifold(Manifold):
         point: Tensor = ManifoldTensor(axes, manifold=self)
         return point
 
+    def _map(self, formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return self._map_to_many(lambda *arguments: [formula(*arguments)], *tensors)[0]
+
+    def _order_of(self, x: Tensor) -> Order:
+        """Where a filter's inputs may come in any order, this one spares channels_last a copy."""
+        return memory_order(x) if self.kernel and x.dim() == len(self.kernel.shape) else None
+
     def _zeros(self, size: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
         zeros = torch.zeros(
             size2shape(*size), dtype=dtype or self.dtype, device=device or self.device
@@ -98,6 +111,10 @@ class ConstraintManifold(Manifold):
         tensors = tuple(map(torch.as_tensor, tensors))
         first = tensors[0]
         self._assert_check_shape(first.shape, "x")
+        if first.dtype in DTYPES and all(
+            tensor.shape == first.shape and tensor.dtype == first.dtype for tensor in tensors[1:]
+        ):
+            return tensors
         for tensor in tensors:
             require_precision(tensor.dtype, f"a tensor given to {self.name}")
             if tensor.shape[-self.ndim :] != first.shape[-self.ndim :]:
@@ -105,8 +122,6 @@ class ConstraintManifold(Manifold):
                     f"shapes {tuple(first.shape)} and {tuple(tensor.shape)} differ in more than "
                     "their batch dimensions"
                 )
-        if all(t.shape == first.shape and t.dtype == first.dtype for t in tensors):
-            return tensors
         dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
         broadcast: Sequence[Tensor] = torch.broadcast_tensors(*(t.to(dtype) for t in tensors))
         return broadcast

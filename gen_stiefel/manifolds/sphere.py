@@ -1,11 +1,11 @@
 """Unit vectors, as directions (the sphere) or as the lines that they span (G(1,n))."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from gen_stiefel.geometry import sphere
-from gen_stiefel.geometry.kernel import KernelLayout
+from gen_stiefel.geometry.kernel import KernelLayout, Order
 from gen_stiefel.geometry.precision import widen
 from gen_stiefel.manifolds.base import ConstraintManifold
 
@@ -34,32 +34,29 @@ class Sphere(ConstraintManifold):
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:
-        _, u, v = self._vectors(x, u, u if v is None else v)
-        return self._per_point(sphere.dot(u, v).squeeze(-1), keepdim)
+        products = self._measure(lambda _, u, v: sphere.dot(u, v), x, u, u if v is None else v)
+        return self._per_point(products, keepdim)
 
     def projx(self, x: Tensor) -> Tensor:
-        (x,) = self._vectors(x)
-        if x.is_cpu and not x.isfinite().all():
-            raise ValueError("cannot project a tensor with non-finite entries")
-        return self._result(sphere.nearest(x))
+        return self._map(sphere.nearest, x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._result(sphere.project(*self._vectors(x, u)))
+        return self._map(sphere.project, x, u)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self.proju(x, u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._result(self._rotation(x, u, cayley=True).point())
+        return self._map(lambda x, u: _rotation(x, u, cayley=True).point(), x, u)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._result(self._rotation(x, u, cayley=False).point())
+        return self._map(lambda x, u: _rotation(x, u, cayley=False).point(), x, u)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self._carry(self._rotation(x, u, cayley=True), v)
+        return self._carry(x, u, v, cayley=True)
 
     def expmap_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self._carry(self._rotation(x, u, cayley=False), v)
+        return self._carry(x, u, v, cayley=False)
 
     def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return self.retr_transp(x, u, v)[1]
@@ -69,42 +66,51 @@ class Sphere(ConstraintManifold):
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Carry the tangent part of `v` along the shortest geodesic from `x` to `y`."""
-        x, y, v = self._vectors(x, y, v)
-        sign = self._side(x, y)
-        return self._result(sign * sphere.transport(x, sign * y, v))
+        return self._map(self._transport, x, y, v)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        x, y = self._vectors(x, y)
-        return self._result(sphere.logarithm(x, self._side(x, y) * y))
+        return self._map(lambda x, y: sphere.logarithm(x, self._facing(x, y)), x, y)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        x, y = self._vectors(x, y)
-        return self._per_point(sphere.distance(x, self._side(x, y) * y).squeeze(-1), keepdim)
+        angles = self._measure(lambda x, y: sphere.distance(x, self._facing(x, y)), x, y)
+        return self._per_point(angles, keepdim)
 
     def constraint_error(self, x: Tensor) -> Tensor:
         """Return |yᵀy − 1| for each point, measured in double precision."""
-        return sphere.error(widen(*self._vectors(x))).squeeze(-1)
+        return self._measure(lambda x: sphere.error(widen(x)), x)
 
-    def _side(self, x: Tensor, y: Tensor) -> Tensor | float:
-        """Return the sign with which `y` stands for its point, as seen from `x`."""
-        return 1.0
+    def _facing(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the vector nearest to `x` that stands for the same point as `y`."""
+        return y
 
-    def _rotation(self, x: Tensor, u: Tensor, *, cayley: bool) -> sphere.Rotation:
-        x, u = self._vectors(x, u)
-        return sphere.Rotation(x, sphere.project(x, u), cayley=cayley)
+    def _transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return sphere.transport(x, y, v)
 
-    def _carry(self, rotation: sphere.Rotation, v: Tensor) -> tuple[Tensor, Tensor]:
-        carried = rotation.transport(*self._vectors(v))
-        return self._result(rotation.point()), self._result(carried)
+    def _carry(self, x: Tensor, u: Tensor, v: Tensor, *, cayley: bool) -> tuple[Tensor, Tensor]:
+        def move(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            rotation = _rotation(x, u, cayley=cayley)
+            return rotation.point(), rotation.transport(v)
 
-    def _vectors(self, *tensors: Tensor) -> Sequence[Tensor]:
+        y, carried = self._map_to_many(move, x, u, v)
+        return y, carried
+
+    def _map_to_many(
+        self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
+    ) -> Sequence[Tensor]:
+        vectors, order = self._vectors(*tensors)
+        results = [result.contiguous() for result in formula(*vectors)]
+        return [self.kernel.from_filters(r, order) for r in results] if self.kernel else results
+
+    def _measure(self, formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        vectors, _ = self._vectors(*tensors)
+        return formula(*vectors).squeeze(-1)
+
+    def _vectors(self, *tensors: Tensor) -> tuple[Sequence[Tensor], Order]:
         checked = self._checked(*tensors)
         if checked[0].is_complex():
             raise TypeError(f"{self.name} is real: use GeneralizedStiefel with p = 1 for complex")
-        return [self.kernel.to_filters(t) for t in checked] if self.kernel else checked
-
-    def _result(self, vectors: Tensor) -> Tensor:
-        return (self.kernel.from_filters(vectors) if self.kernel else vectors).contiguous()
+        order = self._order_of(checked[0])
+        return [self.kernel.to_filters(t, order) if self.kernel else t for t in checked], order
 
     def _normal_part(self, x: Tensor, u: Tensor) -> Tensor:
         return self.inner(x, x, u).abs()
@@ -128,5 +134,17 @@ class Grassmann(Sphere):
 
     name = "Grassmann"
 
-    def _side(self, x: Tensor, y: Tensor) -> Tensor | float:
-        return 1 - 2 * (sphere.dot(x, y) < 0).to(x.dtype)
+    def _facing(self, x: Tensor, y: Tensor) -> Tensor:
+        return _side(x, y) * y
+
+    def _transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        sign = _side(x, y)
+        return sign * sphere.transport(x, sign * y, v)
+
+
+def _rotation(x: Tensor, u: Tensor, *, cayley: bool) -> sphere.Rotation:
+    return sphere.Rotation(x, sphere.project(x, u), cayley=cayley)
+
+
+def _side(x: Tensor, y: Tensor) -> Tensor:
+    return 1 - 2 * (sphere.dot(x, y) < 0).to(x.dtype)

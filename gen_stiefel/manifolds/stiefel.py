@@ -1,19 +1,20 @@
 """Matrices with XᴴSX = I, as frames (Stiefel) or as the subspaces that they span (Grassmann)."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar, get_args
 
 from torch import Tensor
 
 from gen_stiefel.geometry import cayley, feasibility, geodesics
-from gen_stiefel.geometry.kernel import KernelLayout
+from gen_stiefel.geometry.kernel import KernelLayout, Order
 from gen_stiefel.geometry.overlap import Overlap
 from gen_stiefel.geometry.precision import full_precision, widen
 from gen_stiefel.manifolds.base import ConstraintManifold
 from gen_stiefel.manifolds.overlap import StoredOverlap
 
 Retraction = Literal["cayley", "polar", "qr"]
+Result = TypeVar("Result")
 
 
 class FrameManifold(ConstraintManifold):
@@ -38,77 +39,88 @@ class FrameManifold(ConstraintManifold):
         if kernel:
             self.ndim = len(kernel.shape)
 
-    def to_matrix(self, x: Tensor) -> Tensor:
+    def to_matrix(self, x: Tensor, order: Order = None) -> Tensor:
         """View a point or a vector as (..., n, p), whether or not it is a kernel."""
-        return self.kernel.to_matrix(x) if self.kernel else x
+        return self.kernel.to_matrix(x, order) if self.kernel else x
 
-    def from_matrix(self, matrix: Tensor) -> Tensor:
-        return self.kernel.from_matrix(matrix) if self.kernel else matrix
+    def from_matrix(self, matrix: Tensor, order: Order = None) -> Tensor:
+        return self.kernel.from_matrix(matrix, order) if self.kernel else matrix.contiguous()
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:
-        with self._matrices(x, u, u if v is None else v) as (overlap, (x, u, v)):
-            return self._per_point(self._by_point(overlap.inner(u, v)).sum(-1), keepdim)
+        if v is None:
+            products = self._measure(lambda _, u, overlap: overlap.inner(u, u), x, u)
+        else:
+            products = self._measure(lambda _, u, v, overlap: overlap.inner(u, v), x, u, v)
+        return self._per_point(products.sum(-1), keepdim)
 
     def projx(self, x: Tensor) -> Tensor:
         """Return the nearest point, X(XᴴSX)^(−1/2)."""
-        with self._matrices(x) as (overlap, (x,)):
-            return self._result(feasibility.nearest(x, overlap))
+        return self._map(feasibility.nearest, x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        with self._matrices(x, u) as (overlap, (x, u)):
-            return self._result(cayley.project(x, u, overlap, subspace=self.subspace))
+        return self._map(partial(cayley.project, subspace=self.subspace), x, u)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """Return the tangent part of S⁻¹u."""
-        with self._matrices(x, u) as (overlap, (x, u)):
-            gradient = cayley.project(x, overlap.solve(u), overlap, subspace=self.subspace)
-            return self._result(gradient)
+        return self._map(self._gradient, x, u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """Move along the tangent part of `u`, by this manifold's retraction."""
-        with self._matrices(x, u) as (overlap, (x, u)):
-            if self.retraction == "cayley":
-                return self._result(cayley.retract(x, u, overlap, subspace=self.subspace))
-            y = x + cayley.project(x, u, overlap, subspace=self.subspace)
-            factor = feasibility.nearest if self.retraction == "polar" else feasibility.q_factor
-            return self._result(factor(y, overlap))
+        return self._map(self._retract, x, u)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the geodesic along the tangent part of `u`."""
-        with self._matrices(x, u) as (overlap, (x, u)):
-            return self._result(geodesics.exponential(x, u, overlap, subspace=self.subspace))
+        return self._map(partial(geodesics.exponential, subspace=self.subspace), x, u)
 
     def constraint_error(self, x: Tensor) -> Tensor:
         """Return max|XᴴSX − I| for each point, measured in double precision."""
         (x,) = self._checked(x)
         # A user's operator may accept only the points' own dtype.
-        with self._matrices(x if self.overlap.operator else widen(x)) as (overlap, (x,)):
-            return self._by_point(feasibility.error(x, overlap)).amax(-1)
+        return self._measure(feasibility.error, x if self.overlap.operator else widen(x)).amax(-1)
 
     def extra_repr(self) -> str:
         retraction = "" if self.retraction == "cayley" else f", retraction={self.retraction}"
         return f"S={self.overlap.extra_repr()}{retraction}"
 
-    @contextmanager
-    def _matrices(self, *tensors: Tensor) -> Iterator[tuple[Overlap, list[Tensor]]]:
-        matrices = [self.to_matrix(tensor) for tensor in self._checked(*tensors)]
-        with full_precision(matrices[0].device):
-            yield self.overlap.form(matrices[0]), matrices
+    def _gradient(self, x: Tensor, g: Tensor, overlap: Overlap) -> Tensor:
+        return cayley.project(x, overlap.solve(g), overlap, subspace=self.subspace)
 
-    def _result(self, matrix: Tensor) -> Tensor:
-        return self.from_matrix(matrix).contiguous()
+    def _retract(self, x: Tensor, u: Tensor, overlap: Overlap) -> Tensor:
+        if self.retraction == "cayley":
+            return cayley.retract(x, u, overlap, subspace=self.subspace)
+        factor = feasibility.nearest if self.retraction == "polar" else feasibility.q_factor
+        return factor(x + cayley.project(x, u, overlap, subspace=self.subspace), overlap)
 
-    def _by_point(self, values: Tensor) -> Tensor:
-        """Gather (..., 1, 1) values on a last axis, which runs over a kernel's groups."""
+    def _order_of(self, x: Tensor) -> Order:
+        order = super()._order_of(x)
+        return order if order and self.overlap.kind == "identity" else None
+
+    def _map_to_many(
+        self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
+    ) -> Sequence[Tensor]:
+        results, order = self._evaluate(formula, *tensors)
+        return [self.from_matrix(result, order) for result in results]
+
+    def _measure(self, formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Gather a formula's (..., i, j) values on a last axis, over all of a kernel's groups."""
+        values, _ = self._evaluate(formula, *tensors)
         return values.flatten(-3 if self.kernel and self.kernel.groups > 1 else -2)
 
+    def _evaluate(self, formula: Callable[..., Result], *tensors: Tensor) -> tuple[Result, Order]:
+        checked = self._checked(*tensors)
+        order = self._order_of(checked[0])
+        matrices = [self.to_matrix(tensor, order) for tensor in checked]
+        with full_precision(matrices[0].device):
+            return formula(*matrices, self.overlap.form(matrices[0])), order
+
     def _normal_part(self, x: Tensor, u: Tensor) -> Tensor:
-        with self._matrices(x, u) as (overlap, (x, u)):
+        def normal(x: Tensor, u: Tensor, overlap: Overlap) -> Tensor:
             along = overlap.cross(x, u)
-            normal = along if self.subspace else along + along.mH
-            return self._by_point(normal.abs()).amax(-1)
+            return along if self.subspace else along + along.mH
+
+        return self._measure(normal, x, u).abs().amax(-1)
 
     def _shape_fault(self, shape: Sequence[int]) -> str | None:
         n, p = (self.kernel.n, self.kernel.p) if self.kernel else shape[-2:]
@@ -119,8 +131,7 @@ class FrameManifold(ConstraintManifold):
         return None
 
     def _sample(self, noise: Tensor) -> Tensor:
-        with self._matrices(noise) as (overlap, (noise,)):
-            return self._result(feasibility.nearest(overlap.isotropic(noise), overlap))
+        return self._map(lambda z, s: feasibility.nearest(s.isotropic(z), s), noise)
 
     def _first_axes(self, zeros: Tensor) -> Tensor:
         self.to_matrix(zeros).diagonal(0, -2, -1).fill_(1)
@@ -158,14 +169,12 @@ class GeneralizedStiefel(FrameManifold):
         if self.retraction != "cayley":
             y = self.retr(x, u)
             return y, self.proju(y, v)
-        with self._matrices(x, u, v) as (overlap, (x, u, v)):
-            y, v = cayley.retract_and_project(x, u, v, overlap)
-            return self._result(y), self._result(v)
+        y, v = self._map_to_many(cayley.retract_and_project, x, u, v)
+        return y, v
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         """Invert `expmap` by shooting; raise RuntimeError where that does not converge."""
-        with self._matrices(x, y) as (overlap, (x, y)):
-            return self._result(geodesics.stiefel_logarithm(x, y, overlap))
+        return self._map(geodesics.stiefel_logarithm, x, y)
 
 
 class GeneralizedGrassmann(FrameManifold):
@@ -180,17 +189,14 @@ class GeneralizedGrassmann(FrameManifold):
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the shortest tangent at `x` whose geodesic ends at the span of `y`."""
-        with self._matrices(x, y) as (overlap, (x, y)):
-            return self._result(geodesics.subspace_logarithm(x, y, overlap))
+        return self._map(geodesics.subspace_logarithm, x, y)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Carry the tangent part of `v` along the shortest geodesic, into the basis `y`."""
-        with self._matrices(x, y, self.proju(x, v)) as (overlap, (x, y, v)):
-            return self._result(geodesics.subspace_transport(x, y, v, overlap))
+        return self._map(geodesics.subspace_transport, x, y, self.proju(x, v))
 
     def transp_follow_expmap(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        with self._matrices(x, u, self.proju(x, v)) as (overlap, (x, u, v)):
-            return self._result(geodesics.subspace_transport_along(x, u, v, overlap))
+        return self._map(geodesics.subspace_transport_along, x, u, self.proju(x, v))
 
     def expmap_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.expmap(x, u), self.transp_follow_expmap(x, u, v)

@@ -108,12 +108,14 @@ def test_stock_optimizers_train_kernels(kind, manifold):
     testing.assert_feasible(model)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("manifold", ["stiefel", "grassmann"])
 @pytest.mark.parametrize(
     ("kind", "options"), [(STOCK[0], {"momentum": 0.9, "nesterov": True}), (STOCK[1], {})]
 )
-def test_a_kernel_moves_as_its_matrix_does(kind, options, manifold):
+def test_a_kernel_moves_as_its_matrix_does(kind, options, manifold, layout):
     layer = nn.Conv2d(4, 3, 3, bias=False, dtype=F64)  # c_out = h hides a wrong broadcast
+    layer.to(memory_format=layout)
     gs.constrain(layer, manifold)
     is_frame = manifold == "stiefel"
     flat = matrix if is_frame else lambda weight: weight.flatten(1)
@@ -126,3 +128,20 @@ def test_a_kernel_moves_as_its_matrix_does(kind, options, manifold):
         optimizer.step()
         assert torch.equal(layer.weight.grad, gradient)
     torch.testing.assert_close(flat(layer.weight), twin.detach())
+
+
+@pytest.mark.parametrize(
+    ("manifold", "overlap"),
+    [("stiefel", "identity"), ("stiefel", torch.linspace(1, 9, 24)), ("sphere", "identity")],
+)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_methods_give_the_same_values_in_any_memory_format(manifold, overlap, groups):
+    layer = nn.Conv2d(4 * groups, 6, (2, 3), groups=groups, dtype=F64)
+    gs.constrain(layer, manifold, overlap=overlap)
+    space, x = layer.weight.manifold, layer.weight.detach()
+    u, v = torch.randn(2, *x.shape, dtype=F64) / 20
+    last = x.contiguous(memory_format=torch.channels_last)
+    for method in (space.egrad2rgrad, space.retr, space.expmap, space.inner, space.norm):
+        torch.testing.assert_close(method(last, u), method(x, u))
+    torch.testing.assert_close(space.retr_transp(last, u, v), space.retr_transp(x, u, v))
+    torch.testing.assert_close(space.projx(2 * last), x)
