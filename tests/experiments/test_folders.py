@@ -1,6 +1,5 @@
 """Users' own images, as people really keep them."""
 
-import io
 import shutil
 import tarfile
 import unicodedata
@@ -130,7 +129,7 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     ],
 )
 def test_any_size_and_pixel_format_becomes_8_bit_rgb(image, format, colour):
-    pixels = decode(io.BytesIO(image_bytes(image, format)), 8)
+    pixels = decode(image_bytes(image, format), 8)
     np.testing.assert_array_equal(pixels, np.full((8, 8, 3), colour, np.uint8), strict=True)
 
 
@@ -140,7 +139,7 @@ def test_exif_rotation_is_applied(side):
     stored[:, : side // 2] = 255  # orientation 6 turns the left side to the top
     exif = Image.Exif()
     exif[0x0112] = 6
-    pixels = decode(io.BytesIO(image_bytes(stored, "JPEG", exif=exif)), 8)
+    pixels = decode(image_bytes(stored, "JPEG", exif=exif), 8)
     assert pixels[:4].min() > 230
     assert pixels[4:].max() < 25
 

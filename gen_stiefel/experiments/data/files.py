@@ -1,5 +1,6 @@
 """The files of a folder or an archive, and the pixels of an image file."""
 
+import io
 import lzma
 import os
 import tarfile
@@ -20,8 +21,8 @@ from gen_stiefel.experiments.console import progress_bar
 from gen_stiefel.experiments.data.splits import Split
 from gen_stiefel.experiments.errors import ExperimentError, require_memory
 
-Files = Mapping[PurePosixPath, Callable[[], IO[bytes]]]
-"""Openers by relative path, in the order that is quickest to read."""
+Files = Mapping[PurePosixPath, Callable[[], bytes]]
+"""Readers by relative path, in the order that is quickest to read."""
 
 _DAMAGED_ARCHIVE = (tarfile.TarError, zipfile.BadZipFile, EOFError, lzma.LZMAError, zlib.error)
 
@@ -31,27 +32,23 @@ def open_files(source: Path) -> Iterator[Files]:
     """The files under a folder, or in a zip or tar archive, which is never unpacked to disk."""
     try:
         if source.is_dir():
-            yield {
-                PurePosixPath(path.relative_to(source)): partial(_open_binary, path)
-                for path in _walk(source)
-            }
+            yield {PurePosixPath(p.relative_to(source)): p.read_bytes for p in _walk(source)}
         elif source.suffix.lower() == ".zip":
             with zipfile.ZipFile(source) as archive:
                 yield {
-                    PurePosixPath(entry.filename.replace("\\", "/")): partial(archive.open, entry)
+                    PurePosixPath(entry.filename.replace("\\", "/")): partial(archive.read, entry)
                     for entry in archive.infolist()
                     if not entry.is_dir()
                 }
         else:
             with tarfile.open(source) as tar:
-                extract = cast("Callable[[tarfile.TarInfo], IO[bytes]]", tar.extractfile)
-                yield {PurePosixPath(m.name): partial(extract, m) for m in tar if not m.isdir()}
+                yield {PurePosixPath(m.name): partial(_read, tar, m) for m in tar if not m.isdir()}
     except _DAMAGED_ARCHIVE as error:
         raise ExperimentError(f"{source} is not a folder or an intact zip or tar file.") from error
 
 
-def _open_binary(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def _read(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    return cast("IO[bytes]", tar.extractfile(member)).read()
 
 
 def _walk(folder: Path, above: Collection[Path] = ()) -> Iterator[Path]:
@@ -80,8 +77,7 @@ def read_splits(files: Files, size: int, *splits: Mapping[PurePosixPath, int]) -
     with progress_bar() as bar:
         for path in bar.track([p for p in files if p in slots], description="Reading images"):
             try:
-                with files[path]() as stream:
-                    slots[path][:] = decode(stream, size)
+                slots[path][:] = decode(files[path](), size)
             except UnidentifiedImageError as error:
                 raise ExperimentError(f"{path} is corrupt, or in an unknown format.") from error
             except Exception as error:  # Pillow's decoders raise many kinds
@@ -92,9 +88,9 @@ def read_splits(files: Files, size: int, *splits: Mapping[PurePosixPath, int]) -
     ]
 
 
-def decode(stream: IO[bytes], size: int) -> NDArray[np.uint8]:
+def decode(content: bytes, size: int) -> NDArray[np.uint8]:
     """The upright image's central square in 8-bit RGB, scaled with a box filter."""
-    image: Image.Image = Image.open(stream)
+    image: Image.Image = Image.open(io.BytesIO(content))
     image.draft(None, (4 * size, 4 * size))  # decodes large photographs at a fraction of the cost
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255

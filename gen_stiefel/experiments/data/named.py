@@ -107,8 +107,7 @@ def _tiny_imagenet(root: Path) -> Dataset:
         listing = next((path for path in files if path.name == "val_annotations.txt"), None)
         if listing is None:
             raise ExperimentError(f"{source} has no val/val_annotations.txt.")
-        with files[listing]() as stream:
-            annotations = stream.read().decode("utf-8-sig", errors="replace")
+        annotations = files[listing]().decode("utf-8-sig", errors="replace")
         images = [path for path in files if path.match("images/[!.]*.JPEG")]
         train = {path: path.parts[-3] for path in images if path.match("train/*/images/*")}
         test = [path for path in images if path.match("val/images/*")]
