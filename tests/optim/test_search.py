@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, MultiS
 
 import gen_stiefel as gs
 from tests import reference
+from tests.benchmarks.workloads import workloads
 from tests.support import (
     LEARNABLE,
     Operations,
@@ -176,6 +177,16 @@ def test_the_condition_of_a_given_overlap(n, tolerance):
     layer = nn.Linear(n, 2, dtype=torch.float64)
     gs.constrain(layer, overlap=spd(n, 50))
     assert 50 * (1 - tolerance) < gs.overlap_condition(layer)[""] < 50 * (1 + 1e-9)
+
+
+def test_kronecker_overlaps_of_wrn_28_10_take_under_50_mb_with_their_moments():
+    model = workloads()["WRN-28-10"].model("cpu", overlap="kronecker")
+    optimizer = gs.optim.CayleySGD(gs.param_groups(model, 0.1, overlap_lr=1e-4))
+    optimizer.step()
+    (factors,) = (group["params"] for group in optimizer.param_groups if group["name"] == "overlap")
+    moments = [value for factor in factors for value in optimizer.state[factor].values()]
+    size = sum(factor.nbytes for factor in factors)
+    assert 3 * size <= size + sum(m.nbytes for m in moments if torch.is_tensor(m)) < 50e6
 
 
 @every_form
