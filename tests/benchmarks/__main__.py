@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import platform
 import sys
 import warnings
@@ -48,6 +49,7 @@ def main(
     if len(chosen) < len(only):
         sys.exit(f"--only takes: {' '.join(suite.__name__ for suite in suites())}")
     warnings.filterwarnings("ignore", category=FutureWarning)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     device = torch.device(device)
     out.mkdir(parents=True, exist_ok=True)
     for suite, arguments in chosen.items():

@@ -1,4 +1,4 @@
-"""What is timed beside what. Each suite yields (case, contenders, comparisons)."""
+"""What is timed beside what. Each suite turns one input into a Case."""
 
 import functools
 from dataclasses import dataclass, field
