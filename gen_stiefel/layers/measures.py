@@ -12,18 +12,21 @@ from gen_stiefel.manifolds.stiefel import FrameManifold
 @torch.no_grad()
 def constraint_errors(model: nn.Module) -> dict[str, float]:
     """Return the largest entry of |XᵀSX − I|, or of |yᵀy − 1|, by parameter name."""
-    return {
+    errors = {
         name: float(param.manifold.constraint_error(param).max())
         for name, param in manifold_parameters(model)
     }
+    if not errors:  # an error of 0 would pass every check
+        raise ValueError("the model has no constrained parameter: call gen_stiefel.constrain")
+    return errors
 
 
 def constraint_error(model: nn.Module) -> float:
     """Return the largest entry of |XᵀSX − I|, or of |yᵀy − 1|, in the model.
 
-    It is measured in double precision. It is NaN if a weight is, and 0 with nothing constrained.
+    It is measured in double precision. It is NaN if a weight is.
     """
-    errors = [0.0, *constraint_errors(model).values()]
+    errors = list(constraint_errors(model).values())
     return float(torch.tensor(errors, dtype=torch.float64, device="cpu").max())
 
 

@@ -13,6 +13,7 @@ Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
 Include = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CANDIDATES = (Layer, *_TRANSPOSED, nn.MultiheadAttention)
 
 
 def layout_of(layer: Layer) -> KernelLayout:
@@ -24,13 +25,17 @@ def select_layers(
 ) -> tuple[dict[str, Layer], dict[str, str]]:
     """Return the layers to constrain, and the reason for each that is skipped, both by name."""
     modules = dict(model.named_modules())
-    candidates = {n: m for n, m in modules.items() if isinstance(m, (Layer, *_TRANSPOSED))}
+    candidates = {n: m for n, m in modules.items() if isinstance(m, _CANDIDATES)}
     patterns = [include] if isinstance(include, str) else include
     if patterns is not None and not callable(patterns):
         patterns = list(patterns)
         for pattern in patterns:
             if not any(_matches(name, pattern) for name in candidates):
-                raise ValueError(f"include={pattern!r} matches no convolution or linear layer")
+                inside = f"{pattern}.*"
+                hint = f": try {inside!r}" if any(_matches(n, inside) for n in candidates) else ""
+                raise ValueError(
+                    f"include={pattern!r} matches no convolution or linear layer{hint}"
+                )
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
 
     taken: dict[str, Layer] = {}
@@ -67,6 +72,8 @@ def _left_by_default(layer: nn.Module, is_whole_model: bool) -> str | None:
 
 
 def _obstacle(layer: nn.Module, owners: Counter[int], allow_square: bool) -> str | None:
+    if isinstance(layer, nn.MultiheadAttention):
+        return "attention, whose query, key and value projections are not linear layers"
     if not isinstance(layer, Layer):
         return "transposed convolution, whose filters are not the rows of its weight"
     if hasattr(layer, "manifold") or hasattr(layer._parameters.get("weight"), "manifold"):

@@ -65,7 +65,7 @@ def _searched_kernels(groups: list[Group]) -> Iterable[tuple[Tensor, Group]]:
     if owners:
         raise ValueError(
             'an "overlap" group must hold whole overlaps, whose kernels are in the same '
-            "optimizer: build the groups with gen_stiefel.param_groups"
+            "optimizer and have not been released: build the groups with gen_stiefel.param_groups"
         )
     return pairs
 

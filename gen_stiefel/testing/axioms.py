@@ -12,9 +12,10 @@ from gen_stiefel.testing import sampling
 
 def assert_feasible(model: nn.Module, atol: float = 1e-5) -> None:
     """Assert that every constrained parameter is on its manifold, naming those that are not."""
-    errors = constraint_errors(model)
-    if not errors:
-        raise AssertionError("the model has no constrained parameter: call gen_stiefel.constrain")
+    try:
+        errors = constraint_errors(model)
+    except ValueError as error:
+        raise AssertionError(error) from None
     if faults := [f"  {name}: {error:.1e}" for name, error in errors.items() if not error <= atol]:
         raise AssertionError("\n".join([f"off the manifold by more than {atol:g}:", *faults]))
 

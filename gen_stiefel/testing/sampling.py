@@ -28,8 +28,8 @@ def unit_tangent(manifold: Manifold, x: Tensor, seed: int) -> Tensor:
     """Return a tangent of length 1 at each point, or zero where there is no other."""
     ambient = noise(x.shape, x.dtype, seed).to(x.device)
     u = manifold.proju(x, manifold.proju(x, ambient))
-    length = manifold.norm(x, u, keepdim=True)
-    is_rounding = length <= 100 * torch.finfo(x.dtype).eps * manifold.norm(x, ambient, keepdim=True)
+    length, scale = (manifold.inner(x, v, keepdim=True).abs().sqrt() for v in (u, ambient))
+    is_rounding = length <= 100 * torch.finfo(x.dtype).eps * scale
     return torch.where(is_rounding, 0, u / length)
 
 

@@ -110,6 +110,12 @@ def test_unusual_layers_are_reported():
         assert reason in str(report)
 
 
+def test_attention_is_reported_as_skipped():
+    report = gs.constrain(nn.TransformerEncoderLayer(16, 2, 32), include="*")
+    assert report.constrained == ["self_attn.out_proj", "linear2"]
+    assert "query, key and value" in report.skipped["self_attn"]
+
+
 def test_grassmann_needs_more_inputs_than_filters():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 3, 1))
     assert gs.constrain(model, "grassmann").constrained == ["1"]
@@ -153,6 +159,7 @@ def _spoiled(change):
         (cnn(), {"init": "zeros"}, ValueError, "init must be"),
         (cnn(), {"manifold": "sphere", "overlap": "dense"}, ValueError, "needs manifold='stiefel'"),
         (cnn(), {"include": "features.*"}, ValueError, "matches no"),
+        (nn.Sequential(cnn()), {"include": "0"}, ValueError, r"matches no.*try '0\.\*'"),
         (cnn(), {"overlap": spd(27)}, ValueError, "layer '3'.*wrong size"),
         (cnn(), {"overlap": -spd(27)}, ValueError, "indefinite"),
         (_spoiled(nn.Module.half), {}, TypeError, "layer '5'.*half precision"),
@@ -244,6 +251,11 @@ def test_constraint_error_and_project():
     assert_same_state(gs.project_(model), before, atol=1e-6)
     model[0].weight.data[0] = torch.nan
     assert gs.constraint_error(model) != gs.constraint_error(model)
+
+
+def test_an_unconstrained_model_has_no_error_to_pass_a_check_with():
+    with pytest.raises(ValueError, match="no constrained parameter"):
+        gs.constraint_error(gs.release(constrained_cnn()))
 
 
 def test_the_penalty_and_its_derivatives():
