@@ -133,6 +133,12 @@ def test_any_size_and_pixel_format_becomes_8_bit_rgb(image, format, colour):
     np.testing.assert_array_equal(pixels, np.full((8, 8, 3), colour, np.uint8), strict=True)
 
 
+@pytest.mark.parametrize("mode", ["L", "I;16"])
+def test_a_transparent_grey_level_becomes_white(mode):
+    file = image_bytes(Image.new(mode, (8, 8), 100), "PNG", transparency=100)
+    assert (decode(file, 8) == 255).all()
+
+
 @pytest.mark.parametrize("side", [16, 1600])
 def test_exif_rotation_is_applied(side):
     stored = np.zeros((side, side), np.uint8)

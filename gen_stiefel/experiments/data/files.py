@@ -95,7 +95,8 @@ def decode(content: bytes, size: int) -> NDArray[np.uint8]:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
         white = 1.0 if image.mode == "F" else 65535.0
-        levels = np.asarray(image) / white
+        values = np.asarray(image)
+        levels = np.where(values == image.info.get("transparency", np.nan), 1, values / white)
         if not 0 <= levels.min() <= levels.max() <= 1:
             raise ValueError(f"its values are not between 0 and {white:g}")
         image = Image.fromarray((255 * levels).round().astype(np.uint8))
