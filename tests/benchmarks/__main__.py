@@ -18,11 +18,14 @@ from tests.benchmarks.suites import suites
 from tests.benchmarks.timing import Contender, measure
 
 
-def _product_rate(device):
-    """Return the best float32 flop/s of a large product, over the routes that torch offers."""
-    a, b = torch.randn(5760, 640, device=device), torch.randn(640, 640, device=device)
-    routes = {"torch.matmul": Contender(lambda: a @ b), "ours": Contender(lambda: matmul(a, b))}
-    return {k: 2 * a.numel() * 640 / v["seconds"] for k, v in measure(routes, device, 9).items()}
+def _measure_case(case, device, turns):
+    """Time a case and, in the same turns since it drifts, the machine's best float32 flop/s."""
+    # The result is small, so that page faults do not pass for arithmetic.
+    a, b = torch.randn(640, 5760, device=device), torch.randn(640, 5760, device=device).mT
+    routes = {"a @ b": Contender(lambda: a @ b), "matmul": Contender(lambda: matmul(a, b))}
+    measured = measure(case.contenders | routes, device, turns)
+    rate = 2 * a.numel() * len(a) / min(measured.pop(route)["seconds"] for route in routes)
+    return {**vars(case), "contenders": measured, "product_rate": rate}
 
 
 def _hardware(device):
@@ -57,16 +60,12 @@ def main(
             "title": suite.__doc__,
             "hardware": _hardware(device),
             "versions": {n: version(n) for n in ("torch", "geoopt", "pogo-torch", "geotorch")},
-            "product_rates": _product_rate(device),
             "cases": [],
         }
         for argument in arguments:
             if inputs in str(getattr(argument, "name", argument)):
-                case = suite(argument, device)
-                measured = measure(case.contenders, device, turns)
-                results["cases"].append({**vars(case), "contenders": measured})
-                print(*report.case_rows(results["cases"][-1], results), sep="\n", flush=True)
-                del case
+                results["cases"].append(_measure_case(suite(argument, device), device, turns))
+                print(*report.case_rows(results["cases"][-1]), sep="\n", flush=True)
                 gc.collect()
         (out / f"{suite.__name__}.json").write_text(json.dumps(results, indent=1))
     report.write(out, [suite.__name__ for suite in suites()])

@@ -19,15 +19,15 @@ def _speed_up(case, name):
     return times[rival] / times[name], rival
 
 
-def case_rows(case, results):
-    rate = max(results["product_rates"].values())
+def case_rows(case):
     for index, (name, measured) in enumerate(case["contenders"].items()):
         comparison = share = ""
         if name in case["rivals"]:
             ratio, rival = _speed_up(case, name)
             comparison = f"{ratio:.2f}× {rival}"
         if case["product_flops"] and name.startswith("Cayley"):
-            share = f"{_PRODUCTS * case['product_flops'] / measured['seconds'] / rate:.0%}"
+            rate = _PRODUCTS * case["product_flops"] / measured["seconds"]
+            share = f"{rate / case['product_rate']:.0%}"
         milliseconds = 1e3 * measured["seconds"]
         cells = [
             "" if index else case["name"],
@@ -46,7 +46,7 @@ def write(folder, names):
     suites = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     lines = []
     for name, results in suites.items():
-        rows = [row for case in results["cases"] for row in case_rows(case, results)]
+        rows = [row for case in results["cases"] for row in case_rows(case)]
         table = [*_HEADER, *rows]
         if name != "stiefel":  # only that suite has a share
             table = [row[: row.rstrip("|").rindex("|") + 1] for row in table]
@@ -73,7 +73,8 @@ def _chart(results):
     axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
     axes.invert_yaxis()
     axes.set_xscale("log", base=2)
-    axes.set_xlim(0.35, 50)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.1)  # room for the labels
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_xlabel("their time ÷ CayleySGD's time (left of 1×, we lose)")
     axes.set_title(f"One optimizer step in float32: {results['hardware']}")
