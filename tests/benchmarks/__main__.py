@@ -65,7 +65,7 @@ def main(
         for argument in arguments:
             if inputs in str(getattr(argument, "name", argument)):
                 results["cases"].append(_measure_case(suite(argument, device), device, turns))
-                print(*report.case_rows(results["cases"][-1]), sep="\n", flush=True)
+                print(*report.case_rows(results["cases"][-1], results), sep="\n", flush=True)
                 gc.collect()
         (out / f"{suite.__name__}.json").write_text(json.dumps(results, indent=1))
     report.write(out, [suite.__name__ for suite in suites()])

@@ -19,7 +19,9 @@ def _speed_up(case, name):
     return times[rival] / times[name], rival
 
 
-def case_rows(case):
+def case_rows(case, results):
+    # Noise only ever lowers a measured rate, so the suite's best is the machine's.
+    best_rate = max(other["product_rate"] for other in results["cases"])
     for index, (name, measured) in enumerate(case["contenders"].items()):
         comparison = share = ""
         if name in case["rivals"]:
@@ -27,7 +29,7 @@ def case_rows(case):
             comparison = f"{ratio:.2f}× {rival}"
         if case["product_flops"] and name.startswith("Cayley"):
             rate = _PRODUCTS * case["product_flops"] / measured["seconds"]
-            share = f"{rate / case['product_rate']:.0%}"
+            share = f"{rate / best_rate:.0%}"
         milliseconds = 1e3 * measured["seconds"]
         cells = [
             "" if index else case["name"],
@@ -46,7 +48,7 @@ def write(folder, names):
     suites = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     lines = []
     for name, results in suites.items():
-        rows = [row for case in results["cases"] for row in case_rows(case)]
+        rows = [row for case in results["cases"] for row in case_rows(case, results)]
         table = [*_HEADER, *rows]
         if name != "stiefel":  # only that suite has a share
             table = [row[: row.rstrip("|").rindex("|") + 1] for row in table]
