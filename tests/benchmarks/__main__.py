@@ -20,7 +20,6 @@ from tests.benchmarks.timing import Contender, measure
 
 def _measure_case(case, device, turns):
     """Time a case and, in the same turns since it drifts, the machine's best float32 flop/s."""
-    # The result is small, so that page faults do not pass for arithmetic.
     a, b = torch.randn(640, 5760, device=device), torch.randn(640, 5760, device=device).mT
     routes = {"a @ b": Contender(lambda: a @ b), "matmul": Contender(lambda: matmul(a, b))}
     measured = measure(case.contenders | routes, device, turns)
