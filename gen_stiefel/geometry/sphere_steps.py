@@ -1,14 +1,16 @@
-"""The steps of SGD-G and Adam-G (Cho and Lee, 2017), in place on (rows, n) tensors.
+"""The steps of SGD-G and Adam-G (Cho and Lee, 2017), in place on rows of n entries.
 
 Each is a few dot products and then one combination of three vectors a row. In this form
 torch.compile fuses a step into two passes over memory. The rules return their per-row
 coefficients because the compiler would otherwise recompute them for every entry.
+
+Tensors are (rows, n), or (rows, parts, n/parts) with each row cut into parts.
 """
 
 import torch
 from torch import Tensor
 
-from gen_stiefel.geometry.sphere import dot, squared_norm, turn
+from gen_stiefel.geometry.sphere import dot, turn
 
 Coefficients = tuple[Tensor, ...]
 
@@ -29,13 +31,17 @@ def adam_step_(y: Tensor, g: Tensor, tau: Tensor, v: Tensor, options: Tensor) ->
     return _advance_(y, tau, gradient, beta1, (1 - beta1) * gradient.shrink, rate)
 
 
+def _dot(u: Tensor, v: Tensor) -> Tensor:
+    return dot(u, v) if u.dim() == 2 else dot(u, v).sum(1, keepdim=True)
+
+
 class _Gradient:
     """The tangent gradient h, and the factor `shrink` that clips it."""
 
     def __init__(self, y: Tensor, g: Tensor, clip: Tensor) -> None:
-        self.normal = dot(y, g)
+        self.normal = _dot(y, g)
         self.h = torch.addcmul(g, y, self.normal, value=-1)
-        self.norm2 = squared_norm(self.h)
+        self.norm2 = _dot(self.h, self.h)
         self.shrink = (clip * self.norm2.rsqrt()).clamp_max(1)
 
 
@@ -44,12 +50,12 @@ def _advance_(
 ) -> Coefficients:
     """With m = keep·τ + push·h, move y along d = rate·m (equation 7) and carry m to τ (9)."""
     h = gradient.h
-    m_m = keep * (keep * squared_norm(tau) + 2 * push * dot(h, tau)) + push**2 * gradient.norm2
-    y_m = keep * dot(y, tau) + push * dot(y, h)
+    m_m = keep * (keep * _dot(tau, tau) + 2 * push * _dot(h, tau)) + push**2 * gradient.norm2
+    y_m = keep * _dot(y, tau) + push * _dot(y, h)
     cos, sine, _ = turn(m_m.clamp_min(0) * rate**2)
     sine = sine * rate
     # Renormalise by the new length as it will be, with the rounding that y and m hold.
-    length2 = cos * (cos * squared_norm(y) + 2 * sine * y_m) + sine**2 * m_m
+    length2 = cos * (cos * _dot(y, y) + 2 * sine * y_m) + sine**2 * m_m
     scale = length2.clamp_min(torch.finfo(y.dtype).tiny).rsqrt()
     y_from_y, y_from_m, tau_from_y = cos * scale, sine * scale, -sine * m_m
 

@@ -2,11 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gen_stiefel.geometry.chunks import row_chunks
+
+# Without dynamic threads, the first layer decides for all, and a small one gets a single thread.
+_compile = partial(torch.compile, dynamic=True, options={"cpp.dynamic_threads": True})
+_LONGEST_PLAIN_SUM = 4096  # the compiler takes a longer one in a cascade, at twice the cost
+_MOST_PARTS = 16
 
 
 class RowUpdate:
@@ -25,12 +31,22 @@ class RowUpdate:
         # A size of 1 would cost one more compilation.
         if fuse and self._can_fuse and min(tensors[0].shape) > 1:
             try:
-                self._fused = self._fused or torch.compile(self._rule, dynamic=True)
+                self._fused = self._fused or _compile(self._rule)
                 # Detached, so that one kernel serves parameters and views alike.
-                self._fused(*(tensor.detach() for tensor in tensors), options)
+                self._fused(*_in_parts([tensor.detach() for tensor in tensors]), options)
                 return
             except Exception as error:  # raised while compiling, before anything is written
                 self._can_fuse = False
                 message = f"torch.compile failed, so steps will be slower: {error!r:.200}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._rule(*tensors, options)
+
+
+def _in_parts(tensors: list[Tensor]) -> list[Tensor]:
+    """Cut long rows into equal parts that are quick to sum, where their length allows it."""
+    rows, n = tensors[0].shape
+    counts = range(-(-n // _LONGEST_PLAIN_SUM), _MOST_PARTS + 1)
+    parts = next((count for count in counts if n % count == 0), 1)
+    if parts == 1:
+        return tensors
+    return [tensor.view(rows, parts if tensor.shape[1] == n else 1, -1) for tensor in tensors]
