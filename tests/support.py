@@ -142,3 +142,9 @@ class Operations(TorchDispatchMode):
         sizes = [t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         self.largest = max([self.largest, *sizes])
         return result
+
+
+def cut_into_bands(monkeypatch, rows):
+    """Make any matrix take the route of a large one."""
+    for name, value in {"_WHOLE_UP_TO": 0, "_PART_ENTRIES": 2**14, "_PANEL_ROWS": rows}.items():
+        monkeypatch.setattr(f"gen_stiefel.geometry.chunks.{name}", value)

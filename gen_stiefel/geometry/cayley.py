@@ -8,6 +8,13 @@ span of X and a part across it,
 so that its tangent projection is V = V⊥ + XΩ. Then (I − α/2·WS)⁻¹(I + α/2·WS)X equals
 
     Y(α) = (2X + αV⊥)(I − α/2·Ω + α²/4·K)⁻¹ − X.
+
+With that inverse written I + C, and the midpoint Z = X + α/2·V⊥, this is X + αV⊥ + 2ZC. A short
+step has a small C, so the product adds little rounding error.
+
+The formulas assume XᴴSX = I, and a steady normal part in the direction multiplies any error in
+that at every step: unchecked, float32 leaves the manifold within a thousand steps. So every step
+ends with `restore`.
 """
 
 from dataclasses import dataclass
@@ -15,10 +22,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gen_stiefel.geometry.chunks import row_chunks, row_panels
 from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import Overlap
+from gen_stiefel.geometry.per_point import PerPoint, add_scaled, largest, per_point
 from gen_stiefel.geometry.precision import needs_grad
-from gen_stiefel.geometry.products import add_product, identity_like, matmul, trace_inner
+from gen_stiefel.geometry.products import add_product, identity_like, is_column_major, matmul
 
 _RATIO_FROM_COLUMNS = 256
 _SERIES_RADIUS = 0.5
@@ -27,11 +36,11 @@ _SERIES_RADIUS = 0.5
 def project(x: Tensor, m: Tensor, overlap: Overlap, *, subspace: bool = False) -> Tensor:
     """Return the part of `m` that is tangent at `x`. A subspace has no turns within its span."""
     along = overlap.cross(x, m)
-    return add_product(m, x, -along) if subspace else _remove_normal(x, m, along)
+    return add_product(m, x, along, -1) if subspace else _remove_normal(x, m, along)
 
 
 def _remove_normal(x: Tensor, m: Tensor, along: Tensor) -> Tensor:
-    return add_product(m, x, (along + along.mH).mul_(-0.5))
+    return add_product(m, x, along + along.mH, -0.5)
 
 
 @dataclass
@@ -49,7 +58,7 @@ class Direction:
         cls, x: Tensor, m: Tensor, overlap: Overlap, subspace: bool, overwrite: bool = False
     ) -> "Direction":
         along = overlap.cross(x, m)
-        across = add_product(m, x, -along, overwrite=overwrite)
+        across = add_product(m, x, along, -1, overwrite=overwrite)
         turn = torch.zeros_like(along) if subspace else (along - along.mH).mul_(0.5)
         return cls(x, along, across, turn, overlap.gram(across))
 
@@ -57,21 +66,19 @@ class Direction:
         """Return V, built over V⊥ if `overwrite`."""
         return add_product(self.across, self.x, self.turn, overwrite=overwrite)
 
-    def capped(self, step: Tensor, q: float) -> Tensor:
-        """Shorten `step` so that |α|·‖W‖_F ≤ 2q, given that ‖W‖² = 2·tr K + ‖Ω‖²."""
-        trace = self.spread.real.diagonal(0, -2, -1).sum(-1)
-        turning = torch.linalg.vector_norm(self.turn, dim=(-2, -1)).square_()
-        limit = turning.add_(trace, alpha=2).sqrt_().add_(1e-8).reciprocal_().mul_(2 * q)
-        limit = limit.view(*limit.shape, 1, 1)
-        return step.clamp(-limit, limit)
+    def longest_step(self, q: float) -> PerPoint:
+        """Return the α at which α·‖W‖_F = 2q, given that ‖W‖² = 2·tr K + ‖Ω‖²."""
+        trace = per_point(self.spread.diagonal(0, -2, -1).sum(-1).abs())
+        turning = per_point(_norms(self.turn))
+        limit: PerPoint = 2 * q / ((2 * trace + turning * turning) ** 0.5 + 1e-8)
+        return limit
 
-    def closed_form(self, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Return Z and C with Y(α) = 2Z − X + ZC. A short step has a small C, and small errors."""
+    def correction(self, alpha: PerPoint) -> Tensor:
+        """Return C."""
         half = alpha / 2
-        excess = _geometric_series(torch.addcmul(self.turn, self.spread, half, value=-1) * half)
-        return torch.addcmul(self.x, self.across, half), 2 * excess
+        return _geometric_series(add_scaled(self.turn, self.spread, -half).mul_(half))
 
-    def fixed_point(self, alpha: Tensor, iterations: int) -> Tensor:
+    def fixed_point(self, alpha: PerPoint, iterations: int) -> Tensor:
         """Iterate Y ← X + α/2·WS(X + Y) from X + αV, on the coefficients of Y = X(I + a) + V⊥b."""
         eye = identity_like(self.turn)
         a, b = alpha * self.turn, alpha * eye
@@ -92,67 +99,39 @@ def retract(x: Tensor, u: Tensor, overlap: Overlap, *, subspace: bool = False) -
 def retract_and_project(x: Tensor, u: Tensor, v: Tensor, overlap: Overlap) -> tuple[Tensor, Tensor]:
     """Return Y(1) along `u`, and the part of `v` that is tangent there."""
     direction = Direction.split(x, u, overlap, subspace=False)
-    y, coefficients = _retract(direction, overlap)
+    y, c = _retract(direction, overlap)
     if needs_grad(x) or (ratio := _ratio(v, u)) is None:
         return y, project(y, v, overlap)
     # geoopt's optimizers step along their momentum, and then YᴴSv follows from p×p matrices.
     a, k = direction.along, direction.spread
-    return y, _remove_normal(y, v, ratio * add_product(a + k, coefficients.mH, a + k / 2))
+    return y, _remove_normal(y, v, ratio * add_product(a + k, c.mH, k.add(a, alpha=2)))
 
 
 def _retract(direction: Direction, overlap: Overlap) -> tuple[Tensor, Tensor]:
-    x = direction.x
-    midpoint, coefficients = direction.closed_form(x.new_ones((), dtype=x.dtype.to_real()))
-    return _arrive(x.lerp(midpoint, 2), midpoint, coefficients, overlap), coefficients
+    """Return Y(1) and its C, using V⊥ up."""
+    x, across, c = direction.x, direction.across, direction.correction(1.0)
+    y = across + x if needs_grad(across) else across.add_(x)
+    for start, end in row_panels(x, y):
+        add_product(end, start.lerp(end, 0.5), c, 2, overwrite=True)
+    return restore(y, overlap), c
 
 
-def _ratio(v: Tensor, u: Tensor) -> Tensor | None:
+def _ratio(v: Tensor, u: Tensor) -> float | None:
     """Return c if v = cu to rounding, and if finding out costs less than the product it saves."""
     if not u.is_cpu or u.dim() > 2 or u.shape[-1] < _RATIO_FROM_COLUMNS or needs_grad(u, v):
         return None
     pivot = u[:, 0].abs().argmax()
-    ratio = (v[pivot, 0] / u[pivot, 0]).real
-    excess = torch.addcmul(v, u, ratio, value=-1)
-    limit = (4 * torch.finfo(u.dtype).eps) ** 2 * trace_inner(v, v)
-    return ratio if trace_inner(excess, excess) <= limit else None
-
-
-def step_(
-    x: Tensor,
-    m: Tensor,
-    overlap: Overlap,
-    step: Tensor,
-    *,
-    q: float | None,
-    iterations: int | None,
-    subspace: bool,
-) -> Tensor:
-    """Return Y(α), turning `m` into V in place and using `x` as scratch space.
-
-    The fixed-point form returns the paper's iterate as it is, so it restores its start instead.
-    """
-    if iterations is not None:
-        x = restore(x, overlap)
-    direction = Direction.split(x, m, overlap, subspace, overwrite=True)
-    alpha = step if q is None else direction.capped(step, q)
-    if iterations is not None:
-        y = direction.fixed_point(alpha, iterations)
-        direction.tangent(overwrite=True)
-        return y
-    midpoint, coefficients = direction.closed_form(alpha)
-    direction.tangent(overwrite=True)
-    return _arrive(x.lerp_(midpoint, 2), midpoint, coefficients, overlap)
-
-
-def _arrive(linear: Tensor, midpoint: Tensor, coefficients: Tensor, overlap: Overlap) -> Tensor:
-    # The formulas assume XᴴSX = I, and a steady normal part in the direction multiplies any error
-    # in that at every step: unchecked, float32 leaves the manifold within a thousand steps.
-    return restore(add_product(linear, midpoint, coefficients, overwrite=True), overlap)
+    ratio = (v[pivot, 0] / u[pivot, 0]).real.item()
+    tolerance = 4 * torch.finfo(u.dtype).eps
+    for u_part, v_part in row_chunks(u.mT, v.mT) if is_column_major(u) else row_chunks(u, v):
+        if not _norms(v_part.sub(u_part, alpha=ratio)) <= tolerance * _norms(v_part):
+            return None
+    return ratio
 
 
 def _geometric_series(e: Tensor) -> Tensor:
     """Return (I − E)⁻¹ − I = E + E² + ..., to rounding."""
-    if not (e.is_cpu and e.numel() and not needs_grad(e) and _largest_norm(e) < _SERIES_RADIUS):
+    if not (e.is_cpu and e.numel() and not needs_grad(e) and largest(_norms(e)) < _SERIES_RADIUS):
         solution: Tensor = torch.linalg.solve_ex(identity_like(e) - e, e).result
         return solution
     # (E + E²)(I + E²)(I + E⁴)... doubles its terms with two products, far cheaper than a solve.
@@ -161,10 +140,11 @@ def _geometric_series(e: Tensor) -> Tensor:
     while True:
         terms = matmul(total, power)
         total.add_(terms)
-        if _largest_norm(terms) * _largest_norm(power) <= torch.finfo(e.dtype).eps:
+        if largest(_norms(terms)) * largest(_norms(power)) <= torch.finfo(e.dtype).eps:
             return total  # the remainder is about terms·power
         power = matmul(power, power)
 
 
-def _largest_norm(matrices: Tensor) -> float:
-    return float(torch.linalg.vector_norm(matrices, dim=(-2, -1)).max())
+def _norms(matrices: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(-2, -1))
+    return norms

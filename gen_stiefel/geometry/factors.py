@@ -145,8 +145,8 @@ class KroneckerProduct(Learnable):
 
     def _out_of_whitened(self, channels: LinearMap, space: Tensor, q: Tensor) -> Tensor:
         mixed = channels(q.mT.reshape(-1, len(self.factors[0])).mT).mT
-        images = torch.unflatten(mixed, 0, (-1, len(space))).mT
-        return (images @ space.mT.expand(len(images), -1, -1)).reshape(q.mT.shape).mT
+        images = torch.unflatten(mixed, 0, (-1, len(space)))
+        return (space.expand(len(images), -1, -1) @ images).mT.reshape(q.mT.shape).mT
 
     def whiten(self, x: Tensor, adjoint: bool = False) -> Tensor:
         channels, space = partial(self.channels.whiten, adjoint=adjoint), self.factors[1]
@@ -167,9 +167,9 @@ class KroneckerProduct(Learnable):
         # Each factor sees the partial trace of GXᴴ over the other's index.
         over_space, over_channels = map(torch.zeros_like, self.factors)
         for x_part, g_part in row_chunks(self._images(x), self._images(g)):
-            x_rows, g_rows = (t.transpose(0, 1).flatten(1) for t in (x_part, g_part))
-            over_space += matmul(g_rows, x_rows.mH)
-            over_channels += (g_part.mT @ x_part.conj()).sum(0)
+            x_adjoint = x_part.mH.contiguous()
+            over_space += matmul(g_part.transpose(0, 1).flatten(1), x_adjoint.flatten(0, 1))
+            over_channels += (x_adjoint @ g_part).sum(0).mT
         return [
             -self.channels.whiten_gradient(over_space),
             -self.space.whiten_gradient(over_channels),

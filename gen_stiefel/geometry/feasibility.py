@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.geometry.overlap import IDENTITY, Overlap
+from gen_stiefel.geometry.per_point import largest
 from gen_stiefel.geometry.precision import needs_grad
 from gen_stiefel.geometry.probes import probes
 from gen_stiefel.geometry.products import add_product, identity_like, matmul, minus_identity
@@ -77,11 +78,12 @@ def restore(x: Tensor, overlap: Overlap) -> Tensor:
     if not x.is_cpu or not x.numel():
         return cholesky_qr(x, overlap)
     measured = drift(x, overlap)
-    if float(measured.max()) <= tolerated(x) and not needs_grad(x):
+    if largest(measured) <= tolerated(x) and not needs_grad(x):
         return x
     is_left = ~(measured > tolerated(x))  # NaN too: it must show, not be mended
     if not (measured > _FAR).any():
-        return unless(is_left, x, cholesky_qr(x, overlap))
+        corrected = cholesky_qr(x, overlap)
+        return unless(is_left, x, corrected) if is_left.any() else corrected
     warnings.warn(
         "a step strayed far from the manifold, and was moved to the nearest feasible point. Call "
         "gen_stiefel.project_ after loading, averaging or resetting weights.",

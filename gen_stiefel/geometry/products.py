@@ -11,44 +11,66 @@ _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _ONEDNN_MIN_WORK = 2**23  # multiply-adds; below this its set-up costs more than it saves
+_VECTOR_WIDTH = 16  # a thinner matrix costs as much
 _LONGEST_NORM = 8192
 _PANEL_WIDTH = 64
 _PANEL_ENTRIES = 2**20
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Return a @ b. A column-major `a`, such as a kernel's point, gives a column-major result."""
+    """Return a @ b. A tall column-major `a`, such as a kernel's point, keeps its layout."""
     if a.shape[-1] == 1:  # as in a depthwise kernel, where BLAS is all overhead
         return a * b
-    if _is_column_major(a):
+    if is_column_major(a) and (a.shape[-2] >= a.shape[-1] or is_column_major(b)):
         return _row_major_matmul(b.mT, a.mT).mT
     return _row_major_matmul(a, b)
 
 
-def add_product(base: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> Tensor:
-    """Return base + a @ b. With `overwrite` it is built in `base`, with no large temporary.
+def add_product(
+    base: Tensor, a: Tensor, b: Tensor, scale: float = 1, *, overwrite: bool = False
+) -> Tensor:
+    """Return base + scale·a @ b. With `overwrite` it is built in `base`, with no large temporary.
 
     A fresh tensor of many megabytes costs more in page faults than the product that fills it.
     """
     if not overwrite:
-        return matmul(a, b).add_(base)
-    if not _suits_onednn(a, b):
-        if base.dim() > 3 or a.shape[-1] == 1:
-            return base.add_(matmul(a, b))
-        return base.addmm_(a, b) if base.dim() == 2 else base.baddbmm_(a, b)
-    panels = -(-base.numel() // _PANEL_ENTRIES)
-    if _is_column_major(base):
-        a = a.mT.contiguous().mT
-        panels = min(panels, -(-base.shape[-1] // _PANEL_WIDTH))
-        for target, panel in zip(base.chunk(panels, -1), b.chunk(panels, -1), strict=True):
-            target.add_(matmul(a, panel))
+        return matmul(a, b if scale == 1 else scale * b).add_(base)
+    if _suits_onednn(a, b):
+        _add_panels_(base, a, b, scale)
+    elif base.dim() > 3 or a.shape[-1] == 1:
+        base.add_(matmul(a, b), alpha=scale)
+    elif base.dim() == 2:
+        base.addmm_(a, b, alpha=scale)
+    elif is_column_major(base):  # which baddbmm would take one matrix at a time, ten times slower
+        base.mT.baddbmm_(b.mT, a.mT, alpha=scale)
     else:
-        for target, panel in zip(base.chunk(panels, -2), a.chunk(panels, -2), strict=True):
-            target.add_(matmul(panel, b))
+        base.baddbmm_(a, b, alpha=scale)
     return base
 
 
-def _is_column_major(matrix: Tensor) -> bool:
+def _add_panels_(base: Tensor, a: Tensor, b: Tensor, scale: float) -> None:
+    panels = -(-base.numel() // _PANEL_ENTRIES)
+    if is_column_major(base):
+        a = _column_major(a)
+        panels = min(panels, -(-base.shape[-1] // _PANEL_WIDTH))
+        for target, panel in zip(base.chunk(panels, -1), b.chunk(panels, -1), strict=True):
+            target.add_(matmul(a, panel), alpha=scale)
+    else:
+        for target, panel in zip(base.chunk(panels, -2), a.chunk(panels, -2), strict=True):
+            target.add_(matmul(panel, b), alpha=scale)
+
+
+def in_fastest_layout(points: Tensor) -> Tensor:
+    """Return a batch as it is, or column-major if its rows would not fill a vector register."""
+    is_narrow = points.is_cpu and points.shape[-1] < _VECTOR_WIDTH
+    return _column_major(points) if is_narrow else points
+
+
+def _column_major(matrix: Tensor) -> Tensor:
+    return matrix.mT.contiguous().mT
+
+
+def is_column_major(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
 
 
@@ -67,8 +89,10 @@ def _row_major_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    rows, inner = a.shape[-2:]
+    work = max(rows, _VECTOR_WIDTH) * inner * max(b.shape[-1], _VECTOR_WIDTH)
     return (
-        a.shape[-2] * a.shape[-1] * b.shape[-1] >= _ONEDNN_MIN_WORK
+        work >= _ONEDNN_MIN_WORK
         and _HAS_ONEDNN
         and a.is_cpu
         and a.dtype == b.dtype == torch.float32
@@ -85,7 +109,7 @@ def hermitian_product(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a.mH, b)
     # With columns contiguous, every panel is a view.
     left = a.mH.contiguous()
-    right = left.mH if b is a else b.mT.contiguous().mT
+    right = left.mH if b is a else _column_major(b)
     product = a.new_empty(*a.shape[:-2], p, p)
     for start in range(0, p, _PANEL_WIDTH):
         stop = start + _PANEL_WIDTH
@@ -99,7 +123,7 @@ def trace_inner(a: Tensor, b: Tensor) -> Tensor:
     """Return Re tr(aᴴb), shaped (..., 1, 1)."""
     if b is a and max(a.shape[-2:]) <= _LONGEST_NORM and not needs_grad(a):
         # This needs no temporary. It goes line by line, because a long norm loses digits.
-        norms: Tensor = torch.linalg.vector_norm(a.mT if _is_column_major(a) else a, dim=-1)
+        norms: Tensor = torch.linalg.vector_norm(a.mT if is_column_major(a) else a, dim=-1)
         return norms.square().sum(-1)[..., None, None]
     return (a.conj() * b).real.sum((-2, -1), keepdim=True)
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.geometry.cayley import step_
+from gen_stiefel.geometry.descent import Descent
 from gen_stiefel.geometry.factors import Learnable
 from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import IDENTITY
+from gen_stiefel.geometry.per_point import PerPoint, per_point
 from gen_stiefel.manifolds.stiefel import FrameManifold
 from gen_stiefel.optim import plain
 from gen_stiefel.optim.base import ManifoldOptimizer, Moves
@@ -28,7 +29,7 @@ class _CayleyOptimizer(ManifoldOptimizer):
     learns_overlap = True
 
     @abstractmethod
-    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> Tensor:
+    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> PerPoint:
         """Add the whitened gradient `p` to the momentum `m`, in place; return the step size."""
 
     def _move_points(self, moves: Moves) -> None:
@@ -46,21 +47,14 @@ class _CayleyOptimizer(ManifoldOptimizer):
         return FrameStack.key(param), self._steps_taken(param)
 
     def _move(self, stack: FrameStack, group: Group, proposals: dict[Tensor, Learnable]) -> None:
-        momenta = [self._advance(param) for param in stack.params]
+        momenta = [self._advance(param, stack.layout) for param in stack.params]
         m = stack.gather(momenta)
         gradients = [gradient_of(param) for param in stack.params]
         p = stack.whiten(gradients, as_gradients=group["gradient"] == "riemannian")
         step = self._accumulate(m, p, stack, group)
         del p
-        q = step_(
-            stack.whiten(stack.params),
-            m,
-            stack.overlap,
-            -step,
-            q=group["q"],
-            iterations=group["iterations"],
-            subspace=stack.manifold.subspace,
-        )
+        descent = Descent(stack.overlap, stack.manifold.subspace, group["q"], group["iterations"])
+        q = descent.step_(stack.whiten(stack.params), m, step)
         stack.scatter(momenta, m)
         stack.store(q, proposals)
 
@@ -114,9 +108,9 @@ class CayleySGD(_CayleyOptimizer):
             params, lr=lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, **curve
         )
 
-    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> Tensor:
+    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> PerPoint:
         torch.add(p, m, alpha=group["momentum"], out=m)
-        return m.new_full((), float(group["lr"]), dtype=m.dtype.to_real())
+        return float(group["lr"])
 
     def _move_plain(self, params: list[Tensor], group: Group) -> None:
         plain.sgd_update(params, self.state, group)
@@ -152,7 +146,7 @@ class CayleyAdam(_CayleyOptimizer):
         curve = {"q": q, "iterations": iterations, "gradient": gradient}
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **curve)
 
-    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> Tensor:
+    def _accumulate(self, m: Tensor, p: Tensor, stack: FrameStack, group: Group) -> PerPoint:
         beta1, beta2 = group["betas"]
         if group["gradient"] == "riemannian":
             energy = stack.overlap.inner(p, p)
@@ -167,8 +161,10 @@ class CayleyAdam(_CayleyOptimizer):
         v = stacked(second_moments).lerp(energy, 1 - beta2)
         unstack_into(second_moments, v)
         m.lerp_(p, 1 - beta1)
-        spread = v.div_(1 - beta2**k).add_(group["eps"]).clamp_min_(torch.finfo(v.dtype).tiny)
-        return spread.rsqrt_().mul_(float(group["lr"]) / (1 - beta1**k))
+        eps = max(group["eps"], torch.finfo(v.dtype).tiny)
+        spread = per_point(v[..., 0, 0]) / (1 - beta2**k) + eps
+        step: PerPoint = float(group["lr"]) / (1 - beta1**k) * spread**-0.5
+        return step
 
     def _move_plain(self, params: list[Tensor], group: Group) -> None:
         plain.adam_update_from_grads(params, self.state, group)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import gen_stiefel as gs
 from tests import reference
-from tests.support import FORMS, Operations, dense, gram_error, overlap, spd
+from tests.support import FORMS, Operations, cut_into_bands, dense, gram_error, overlap, spd
 
 F64 = torch.float64
 
@@ -191,12 +191,16 @@ def test_a_tall_point_needs_no_square_memory():
 
 
 @pytest.mark.parametrize("along_step", [True, False])
-def test_large_single_precision_maps_agree_with_the_paper(along_step):
+@pytest.mark.parametrize("in_bands", [True, False])
+def test_large_single_precision_maps_agree_with_the_paper(along_step, in_bands, monkeypatch):
     """This size takes every fast path: oneDNN, panels, probes, the series and the shortcut."""
+    if in_bands:
+        cut_into_bands(monkeypatch, rows=150)
     manifold = gs.GeneralizedStiefel()
     x = manifold.random(700, 300).detach()
     u = torch.randn_like(x) / 700
-    v = -3 * u if along_step else torch.randn_like(x) / 200
+    v = -3 * u
+    v[-1] += 0 if along_step else torch.randn(300) / 200
     y, carried = manifold.retr_transp(x, u, v)
     x, u, v, eye = (t.double().numpy() for t in (x, u, v, torch.eye(700)))
     expected = reference.cayley(x, reference.skew(x, u, eye), eye, 1.0)

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch._inductor.config
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import gen_stiefel as gs
 from gen_stiefel.optim.fusion import RowUpdate
 from tests import reference
-from tests.support import FORMS, dense, matrix, overlap
+from tests.support import FORMS, cut_into_bands, dense, matrix, overlap
 
 CAYLEY = [(gs.optim.CayleySGD, reference.cayley_sgd), (gs.optim.CayleyAdam, reference.cayley_adam)]
 GRASSMANN = [(gs.optim.GrassmannSGD, reference.sgd_g), (gs.optim.GrassmannAdam, reference.adam_g)]
@@ -85,7 +86,10 @@ def test_a_few_iterations_give_the_papers_iterate(kind, rule, iterations):
 
 @pytest.mark.parametrize(("dtype", "atol"), [(F64, 1e-9), (torch.float32, 1e-6)])
 @pytest.mark.parametrize("as_kernel", [True, False])
-def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, monkeypatch):
+@pytest.mark.parametrize("in_bands", [True, False])
+def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, in_bands, monkeypatch):
+    if in_bands:
+        cut_into_bands(monkeypatch, rows=150)
     monkeypatch.setattr("gen_stiefel.geometry.products._PANEL_ENTRIES", 2**15)
     layer = nn.Conv2d(40, 260, 3, dtype=dtype)
     gs.constrain(layer)
@@ -95,6 +99,14 @@ def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, monk
         points_of = _matrices
     oracle = lambda x: reference.cayley_sgd(x, np.eye(360), 0.3)  # noqa: E731
     _follow([x], points_of, gs.optim.CayleySGD([x], lr=0.3), oracle, steps=4, atol=atol)
+
+
+@pytest.mark.parametrize(("kind", "rule"), CAYLEY)
+@pytest.mark.parametrize("shape", [(5, 20, 3), (5, 20, 16), (5, 2, 20, 3)])
+def test_cayley_on_a_batch_that_is_stepped_in_slices(kind, rule, shape, monkeypatch):
+    x = geoopt.ManifoldParameter(gs.GeneralizedStiefel().random(shape, dtype=F64))
+    monkeypatch.setattr("gen_stiefel.geometry.chunks._PART_ENTRIES", 2 * x[0].numel())
+    _follow([x], _matrices, kind([x], lr=0.3), lambda x: rule(x, np.eye(20), 0.3), steps=8)
 
 
 def _filters(tensor):
@@ -127,6 +139,7 @@ def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
         pytest.skip("torch.compile needs a C++ compiler")
     monkeypatch.setattr("gen_stiefel.optim.grassmann._FUSE_FROM_ENTRIES", 0)
     monkeypatch.setattr("gen_stiefel.geometry.chunks._CHUNK_ENTRIES", 200)
+    monkeypatch.setattr("gen_stiefel.optim.fusion._LONGEST_PLAIN_SUM", 20)
     monkeypatch.setattr(kind, "update", RowUpdate(kind.update._rule))
     torch.compiler.reset()
     y = geoopt.ManifoldParameter(gs.Grassmann().random(8, 50))
@@ -134,3 +147,15 @@ def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
     with torch._inductor.config.patch({} if has_compiler else missing):
         _follow([y], _filters, kind([y], lr=0.1), lambda y: rule(y, 0.1), atol=1e-5)
     assert any("compile failed" in str(w.message) for w in recwarn) != has_compiler
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_small_first_layer_leaves_the_fused_step_parallel(monkeypatch):
+    kind = gs.optim.GrassmannSGD
+    monkeypatch.setattr("gen_stiefel.optim.grassmann._FUSE_FROM_ENTRIES", 0)
+    monkeypatch.setattr(kind, "update", RowUpdate(kind.update._rule))
+    torch.compiler.reset()
+    y = geoopt.ManifoldParameter(gs.Grassmann().random(16, 27))
+    step = lambda: _follow([y], _filters, kind([y]), lambda y: reference.sgd_g(y, 0.2), atol=1e-5)  # noqa: E731
+    _, (code,) = run_and_get_code(step)
+    assert "omp parallel" in code
