@@ -27,7 +27,13 @@ from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import Overlap
 from gen_stiefel.geometry.per_point import PerPoint, add_scaled, largest, per_point
 from gen_stiefel.geometry.precision import needs_grad
-from gen_stiefel.geometry.products import add_product, identity_like, is_column_major, matmul
+from gen_stiefel.geometry.products import (
+    add_product,
+    adjoint_product,
+    identity_like,
+    is_column_major,
+    matmul,
+)
 
 _RATIO_FROM_COLUMNS = 256
 _SERIES_RADIUS = 0.5
@@ -104,15 +110,17 @@ def retract_and_project(x: Tensor, u: Tensor, v: Tensor, overlap: Overlap) -> tu
         return y, project(y, v, overlap)
     # geoopt's optimizers step along their momentum, and then YᴴSv follows from p×p matrices.
     a, k = direction.along, direction.spread
-    return y, _remove_normal(y, v, ratio * add_product(a + k, c.mH, k.add(a, alpha=2)))
+    along = adjoint_product(c, k.add(a, alpha=2)).add_(a).add_(k).mul_(ratio)
+    return y, _remove_normal(y, v, along)
 
 
 def _retract(direction: Direction, overlap: Overlap) -> tuple[Tensor, Tensor]:
     """Return Y(1) and its C, using V⊥ up."""
     x, across, c = direction.x, direction.across, direction.correction(1.0)
-    y = across + x if needs_grad(across) else across.add_(x)
-    for start, end in row_panels(x, y):
-        add_product(end, start.lerp(end, 0.5), c, 2, overwrite=True)
+    y = across.clone() if needs_grad(across) else across
+    for x_rows, y_rows in row_panels(x, y):
+        midpoint = x_rows.add(y_rows, alpha=0.5)
+        add_product(y_rows.add_(x_rows), midpoint, c, 2, overwrite=True)
     return restore(y, overlap), c
 
 

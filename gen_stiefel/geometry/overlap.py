@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.geometry.precision import widen
-from gen_stiefel.geometry.products import hermitian_product, matmul, trace_inner
+from gen_stiefel.geometry.products import adjoint_product, hermitian_product, trace_inner
 
 LinearMap = Callable[[Tensor], Tensor]
 
@@ -31,7 +31,7 @@ class Overlap(ABC):
 
     def cross(self, x: Tensor, y: Tensor) -> Tensor:
         """Return xᴴSy."""
-        return matmul(x.mH, self.apply(y))
+        return adjoint_product(x, self.apply(y))
 
     def gram(self, x: Tensor, *, precise: bool = False) -> Tensor:
         """Return xᴴSx. If `precise`, its sums are taken and returned in double precision."""

@@ -18,12 +18,17 @@ _PANEL_ENTRIES = 2**20
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Return a @ b. A tall column-major `a`, such as a kernel's point, keeps its layout."""
+    """Return a @ b. A column-major `a`, such as a kernel's point, gives a column-major result."""
     if a.shape[-1] == 1:  # as in a depthwise kernel, where BLAS is all overhead
         return a * b
-    if is_column_major(a) and (a.shape[-2] >= a.shape[-1] or is_column_major(b)):
+    if is_column_major(a):
         return _row_major_matmul(b.mT, a.mT).mT
     return _row_major_matmul(a, b)
+
+
+def adjoint_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return aᴴb in the layout of `b`, so that multiplying by it in turn needs no transposing."""
+    return matmul(b.mT, a.conj()).mT
 
 
 def add_product(
@@ -35,9 +40,10 @@ def add_product(
     """
     if not overwrite:
         return matmul(a, b if scale == 1 else scale * b).add_(base)
-    if _suits_onednn(a, b):
+    takes_onednn = _suits_onednn(a, b)
+    if takes_onednn and base.numel() > _PANEL_ENTRIES:
         _add_panels_(base, a, b, scale)
-    elif base.dim() > 3 or a.shape[-1] == 1:
+    elif takes_onednn or base.dim() > 3 or a.shape[-1] == 1:
         base.add_(matmul(a, b), alpha=scale)
     elif base.dim() == 2:
         base.addmm_(a, b, alpha=scale)
@@ -81,9 +87,8 @@ def _row_major_matmul(a: Tensor, b: Tensor) -> Tensor:
         if a.shape[:-2] != b.shape[:-2]:
             return a @ b
         return torch.stack([_row_major_matmul(*pair) for pair in zip(a, b, strict=True)])
-    weight = b.mT.resolve_neg()
-    if not (weight.is_contiguous() or b.is_contiguous()):
-        weight = weight.contiguous()
+    # With gaps between its rows or columns, the weight would take a far slower kernel.
+    weight = (b.mT.contiguous() if is_column_major(b) else b.contiguous().mT).resolve_neg()
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, weight, None, "none", [], "")
     return product
 
@@ -106,11 +111,11 @@ def hermitian_product(a: Tensor, b: Tensor) -> Tensor:
     """Return aᴴb, given that it is Hermitian. A large one is computed below the diagonal only."""
     p = a.shape[-1]
     if p < 4 * _PANEL_WIDTH or not a.is_cpu or needs_grad(a, b):
-        return matmul(a.mH, b)
+        return adjoint_product(a, b)
     # With columns contiguous, every panel is a view.
     left = a.mH.contiguous()
     right = left.mH if b is a else _column_major(b)
-    product = a.new_empty(*a.shape[:-2], p, p)
+    product = a.new_empty(*a.shape[:-2], p, p).mT
     for start in range(0, p, _PANEL_WIDTH):
         stop = start + _PANEL_WIDTH
         panel = matmul(left[..., start:, :], right[..., start:stop])
