@@ -31,7 +31,9 @@ class Case:
 
 def _ours(model, make, lr=LR, **rates):
     optimizer = make(gs.param_groups(model, lr, **rates))
-    return Contender(optimizer.step, lambda: gs.constraint_error(model))
+    # Under one gradient a small point soon converges, and short steps would flatter us.
+    reverse = functools.partial(torch._foreach_neg_, [param.grad for param in trainable(model)])
+    return Contender(optimizer.step, lambda: gs.constraint_error(model), reverse)
 
 
 def _without_onednn(contender):

@@ -16,6 +16,7 @@ _SLOW = 2.0  # seconds; slower calls get three turns
 class Contender:
     run: Callable[[], object]
     error: Callable[[], float] | None = None
+    unsettle: Callable[[], object] | None = None  # called, untimed, before a turn of many calls
 
 
 def measure(contenders, device, turns):
@@ -28,6 +29,8 @@ def measure(contenders, device, turns):
         calls[name] = max(1, int(_SHORTEST_SAMPLE / warm))
     for turn in range(turns):
         for name, contender in contenders.items():
+            if contender.unsettle and calls[name] > 1:
+                contender.unsettle()
             if turn < 3 or min(samples[name]) < _SLOW:
                 samples[name].append(_seconds(contender.run, calls[name], device))
     return {
