@@ -111,13 +111,12 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
         return steps
 
     def _advance(
-        self, point: Tensor, layout: torch.memory_format = torch.preserve_format
+        self, point: Tensor, zeros_like: Callable[[Tensor], Tensor] = torch.zeros_like
     ) -> Tensor:
         """Count a step of this point, and return its momentum, which starts at zero."""
         state = self.state[point]
         if not state:
-            state["step"] = 0
-            state[self.momentum_key] = torch.zeros_like(point, memory_format=layout)
+            state.update({"step": 0, self.momentum_key: zeros_like(point)})
         state["step"] += 1
         momentum: Tensor = state[self.momentum_key]
         return momentum
