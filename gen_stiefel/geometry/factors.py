@@ -145,8 +145,8 @@ class KroneckerProduct(Learnable):
 
     def _out_of_whitened(self, channels: LinearMap, space: Tensor, q: Tensor) -> Tensor:
         mixed = channels(q.mT.reshape(-1, len(self.factors[0])).mT).mT
-        images = torch.unflatten(mixed, 0, (-1, len(space)))
-        return (space.expand(len(images), -1, -1) @ images).mT.reshape(q.mT.shape).mT
+        images = torch.unflatten(mixed, 0, (-1, len(space))).mT
+        return (images @ space.mT.expand(len(images), -1, -1)).reshape(q.mT.shape).mT
 
     def whiten(self, x: Tensor, adjoint: bool = False) -> Tensor:
         channels, space = partial(self.channels.whiten, adjoint=adjoint), self.factors[1]
