@@ -67,8 +67,8 @@ def _add_panels_(base: Tensor, a: Tensor, b: Tensor, scale: float) -> None:
 
 
 def in_fastest_layout(points: Tensor) -> Tensor:
-    """Return `points`, made column-major if they are a batch whose rows fill no vector."""
-    is_narrow = points.dim() > 2 and points.is_cpu and points.shape[-1] < _VECTOR_WIDTH
+    """Return a batch as it is, or column-major if its rows would not fill a vector register."""
+    is_narrow = points.is_cpu and points.shape[-1] < _VECTOR_WIDTH
     return _column_major(points) if is_narrow else points
 
 

@@ -111,12 +111,13 @@ class ManifoldOptimizer(torch.optim.Optimizer, ABC):
         return steps
 
     def _advance(
-        self, point: Tensor, zeros_like: Callable[[Tensor], Tensor] = torch.zeros_like
+        self, point: Tensor, layout: torch.memory_format = torch.preserve_format
     ) -> Tensor:
         """Count a step of this point, and return its momentum, which starts at zero."""
         state = self.state[point]
         if not state:
-            state.update({"step": 0, self.momentum_key: zeros_like(point)})
+            state["step"] = 0
+            state[self.momentum_key] = torch.zeros_like(point, memory_format=layout)
         state["step"] += 1
         momentum: Tensor = state[self.momentum_key]
         return momentum

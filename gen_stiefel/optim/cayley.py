@@ -47,7 +47,7 @@ class _CayleyOptimizer(ManifoldOptimizer):
         return FrameStack.key(param), self._steps_taken(param)
 
     def _move(self, stack: FrameStack, group: Group, proposals: dict[Tensor, Learnable]) -> None:
-        momenta = [self._advance(param, stack.zeros_like) for param in stack.params]
+        momenta = [self._advance(param, stack.layout) for param in stack.params]
         m = stack.gather(momenta)
         gradients = [gradient_of(param) for param in stack.params]
         p = stack.whiten(gradients, as_gradients=group["gradient"] == "riemannian")

@@ -8,7 +8,6 @@ from torch import Tensor
 from gen_stiefel.geometry.factors import Learnable
 from gen_stiefel.geometry.kernel import memory_order
 from gen_stiefel.geometry.overlap import IDENTITY, Overlap
-from gen_stiefel.geometry.products import in_fastest_layout
 from gen_stiefel.manifolds.stiefel import FrameManifold
 from gen_stiefel.optim.base import manifold_of
 
@@ -61,6 +60,7 @@ class FrameStack:
         # At S = I the order of a kernel's inputs is free, so channels_last needs no copy.
         is_free = self._is_plain and self.manifold.kernel and len(params) == 1
         self._order = memory_order(params[0]) if is_free else None
+        self.layout = torch.preserve_format if self._is_plain else torch.contiguous_format
 
     @staticmethod
     def key(param: Tensor) -> Hashable:
@@ -69,12 +69,6 @@ class FrameStack:
         stored = manifold.overlap
         is_implicit = stored.kind in ("operator", "fixed_sparse")
         return manifold.kernel, manifold.subspace, stored if is_implicit else stored.kind
-
-    def zeros_like(self, param: Tensor) -> Tensor:
-        """Return zeros in the layout that a step can update without a copy."""
-        if not self.manifold.kernel:
-            return in_fastest_layout(torch.zeros_like(param))
-        return torch.zeros_like(param) if self._is_plain else param.new_zeros(param.shape)
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return parameter-shaped tensors as matrices: a view where possible, or else a copy."""
