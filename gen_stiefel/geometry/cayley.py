@@ -74,7 +74,7 @@ class Direction:
 
     def longest_step(self, q: float) -> PerPoint:
         """Return the α at which α·‖W‖_F = 2q, given that ‖W‖² = 2·tr K + ‖Ω‖²."""
-        trace = per_point(self.spread.diagonal(0, -2, -1).sum(-1).abs())
+        trace = per_point(self.spread.diagonal(0, -2, -1).sum(-1).abs())  # real, for any dtype
         turning = per_point(_norms(self.turn))
         limit: PerPoint = 2 * q / ((2 * trace + turning * turning) ** 0.5 + 1e-8)
         return limit
@@ -120,8 +120,13 @@ def _retract(direction: Direction, overlap: Overlap) -> tuple[Tensor, Tensor]:
     y = across.clone() if needs_grad(across) else across
     for x_rows, y_rows in row_panels(x, y):
         midpoint = x_rows.add(y_rows, alpha=0.5)
-        add_product(y_rows.add_(x_rows), midpoint, c, 2, overwrite=True)
+        arrive_(y_rows.add_(x_rows), midpoint, c)
     return restore(y, overlap), c
+
+
+def arrive_(straight: Tensor, midpoint: Tensor, c: Tensor) -> None:
+    """Turn X + αV⊥, which lies twice as far from X as the midpoint, into Y(α)."""
+    add_product(straight, midpoint, c, 2, overwrite=True)
 
 
 def _ratio(v: Tensor, u: Tensor) -> float | None:

@@ -8,7 +8,7 @@ from gen_stiefel.geometry.precision import needs_grad
 
 _CHUNK_ENTRIES = 2**19
 _PART_ENTRIES = 2**18  # of a Cayley step, which holds several temporaries at once
-_WHOLE_UP_TO = 2**20
+_WHOLE_UP_TO = 2**20  # entries; a smaller matrix gains nothing from being cut
 _PANEL_ROWS = 384  # fewer would slow a product down
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gen_stiefel.geometry.cayley import Direction
+from gen_stiefel.geometry.cayley import Direction, arrive_
 from gen_stiefel.geometry.chunks import batch_slices, row_panels
 from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import Overlap
-from gen_stiefel.geometry.per_point import PerPoint, add_scaled, smaller
+from gen_stiefel.geometry.per_point import PerPoint, add_scaled, clamped
 from gen_stiefel.geometry.products import add_product, in_fastest_layout
 
 
@@ -22,7 +22,7 @@ class Descent:
     iterations: int | None
 
     def step_(self, x: Tensor, m: Tensor, step: PerPoint) -> Tensor:
-        """Return Y(−step), turning `m` into V in place and using `x` as scratch space."""
+        """Return Y(−step), which may be `x` itself. `x` is overwritten, and `m` becomes V."""
         if x.dim() == 2:
             return self._step_part_(x, m, step)
         for part in batch_slices(x):
@@ -37,14 +37,15 @@ class Descent:
             # The paper's iterate is returned as it is, so its start is restored instead.
             x = restore(x, self.overlap)
         direction = Direction.split(x, m, self.overlap, self.subspace, overwrite=True)
-        alpha = -(step if self.q is None else smaller(step, direction.longest_step(self.q)))
+        alpha = -(step if self.q is None else clamped(step, direction.longest_step(self.q)))
         if self.iterations is not None:
             y = direction.fixed_point(alpha, self.iterations)
             direction.tangent(overwrite=True)
             return y
         c = direction.correction(alpha)
+        # `m` now holds V⊥. The midpoint must read it before it becomes V, which in turn needs X.
         for x_rows, m_rows in row_panels(x, m):
             midpoint = add_scaled(x_rows, m_rows, alpha / 2)
             add_product(m_rows, x_rows, direction.turn, overwrite=True)
-            add_product(x_rows.lerp_(midpoint, 2), midpoint, c, 2, overwrite=True)
+            arrive_(x_rows.lerp_(midpoint, 2), midpoint, c)
         return restore(x, self.overlap)

@@ -15,10 +15,13 @@ def per_point(values: Tensor) -> PerPoint:
     return values.item() if values.is_cpu and values.numel() == 1 else values[..., None, None]
 
 
-def smaller(a: PerPoint, b: PerPoint) -> PerPoint:
-    if isinstance(a, Tensor):
-        return a.clamp_max(b)
-    return b.clamp_max(a) if isinstance(b, Tensor) else min(a, b)
+def clamped(value: PerPoint, limit: PerPoint) -> PerPoint:
+    """Return `value`, brought within ±limit."""
+    if isinstance(value, Tensor):
+        return value.clamp_max(limit).clamp_min(-limit)
+    if isinstance(limit, Tensor):
+        return limit.clamp_max(value).clamp_min(-limit)
+    return max(min(value, limit), -limit)
 
 
 def add_scaled(base: Tensor, addend: Tensor, scale: PerPoint) -> Tensor:

@@ -49,4 +49,5 @@ def _in_parts(tensors: list[Tensor]) -> list[Tensor]:
     parts = next((count for count in counts if n % count == 0), 1)
     if parts == 1:
         return tensors
+    # Adam's second moment has one entry a row, and stays whole.
     return [tensor.view(rows, parts if tensor.shape[1] == n else 1, -1) for tensor in tensors]

@@ -60,6 +60,7 @@ class FrameStack:
         # At S = I the order of a kernel's inputs is free, so channels_last needs no copy.
         is_free = self._is_plain and self.manifold.kernel and len(params) == 1
         self._order = memory_order(params[0]) if is_free else None
+        # A whitened momentum has an order of its own, so channels_last would only cost copies.
         self.layout = torch.preserve_format if self._is_plain else torch.contiguous_format
 
     @staticmethod

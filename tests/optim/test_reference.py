@@ -109,6 +109,18 @@ def test_cayley_on_a_batch_that_is_stepped_in_slices(kind, rule, shape, monkeypa
     _follow([x], _matrices, kind([x], lr=0.3), lambda x: rule(x, np.eye(20), 0.3), steps=8)
 
 
+@pytest.mark.parametrize("kind", [kind for kind, _ in CAYLEY])
+@pytest.mark.parametrize("shape", [(9, 3), (2, 9, 3)])
+def test_the_cap_holds_when_a_scheduler_turns_the_rate_negative(kind, shape):
+    start = gs.GeneralizedStiefel().random(shape, dtype=F64)
+    x = geoopt.ManifoldParameter(start.clone(), manifold=start.manifold)
+    x.grad = torch.randn_like(x)
+    optimizer = kind([x], q=0.01)
+    optimizer.param_groups[0]["lr"] = -10.0
+    optimizer.step()
+    assert torch.linalg.matrix_norm(x - start).max() <= 0.02
+
+
 def _filters(tensor):
     return tensor.flatten(1)
 
