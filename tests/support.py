@@ -146,5 +146,6 @@ class Operations(TorchDispatchMode):
 
 def cut_into_bands(monkeypatch, rows):
     """Make any matrix take the route of a large one."""
-    for name, value in {"_WHOLE_UP_TO": 0, "_PART_ENTRIES": 2**14, "_PANEL_ROWS": rows}.items():
+    sizes = {"_WHOLE_UP_TO": 0, "_PART_ENTRIES": 2**14, "_CHUNK_ENTRIES": 2**14}
+    for name, value in {**sizes, "_PANEL_ROWS": rows}.items():
         monkeypatch.setattr(f"gen_stiefel.geometry.chunks.{name}", value)

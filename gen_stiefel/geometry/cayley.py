@@ -17,7 +17,7 @@ that at every step: unchecked, float32 leaves the manifold within a thousand ste
 ends with `restore`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -72,6 +72,17 @@ class Direction:
         """Return V, built over V⊥ if `overwrite`."""
         return add_product(self.across, self.x, self.turn, overwrite=overwrite)
 
+    def midpoint(self, alpha: PerPoint) -> Tensor:
+        """Return Z."""
+        return add_scaled(self.x, self.across, alpha / 2)
+
+    def bands(self) -> list["Direction"]:
+        """Cut X and V⊥ into views of a few rows each, which share the p×p matrices."""
+        return [
+            Direction(x, self.along, across, self.turn, self.spread)
+            for x, across in row_panels(self.x, self.across)
+        ]
+
     def longest_step(self, q: float) -> PerPoint:
         """Return the α at which α·‖W‖_F = 2q, given that ‖W‖² = 2·tr K + ‖Ω‖²."""
         trace = per_point(self.spread.diagonal(0, -2, -1).sum(-1).abs())  # real, for any dtype
@@ -116,12 +127,13 @@ def retract_and_project(x: Tensor, u: Tensor, v: Tensor, overlap: Overlap) -> tu
 
 def _retract(direction: Direction, overlap: Overlap) -> tuple[Tensor, Tensor]:
     """Return Y(1) and its C, using V⊥ up."""
-    x, across, c = direction.x, direction.across, direction.correction(1.0)
-    y = across.clone() if needs_grad(across) else across
-    for x_rows, y_rows in row_panels(x, y):
-        midpoint = x_rows.add(y_rows, alpha=0.5)
-        arrive_(y_rows.add_(x_rows), midpoint, c)
-    return restore(y, overlap), c
+    if needs_grad(direction.across):
+        direction = replace(direction, across=direction.across.clone())
+    c = direction.correction(1.0)
+    for band in direction.bands():
+        midpoint = band.midpoint(1.0)
+        arrive_(band.across.add_(band.x), midpoint, c)
+    return restore(direction.across, overlap), c
 
 
 def arrive_(straight: Tensor, midpoint: Tensor, c: Tensor) -> None:

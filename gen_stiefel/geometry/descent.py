@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gen_stiefel.geometry.cayley import Direction, arrive_
-from gen_stiefel.geometry.chunks import batch_slices, row_panels
+from gen_stiefel.geometry.chunks import batch_slices
 from gen_stiefel.geometry.feasibility import restore
 from gen_stiefel.geometry.overlap import Overlap
-from gen_stiefel.geometry.per_point import PerPoint, add_scaled, clamped
-from gen_stiefel.geometry.products import add_product, in_fastest_layout
+from gen_stiefel.geometry.per_point import PerPoint, clamped
+from gen_stiefel.geometry.products import in_fastest_layout
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Descent:
             direction.tangent(overwrite=True)
             return y
         c = direction.correction(alpha)
-        # `m` now holds V⊥. The midpoint must read it before it becomes V, which in turn needs X.
-        for x_rows, m_rows in row_panels(x, m):
-            midpoint = add_scaled(x_rows, m_rows, alpha / 2)
-            add_product(m_rows, x_rows, direction.turn, overwrite=True)
-            arrive_(x_rows.lerp_(midpoint, 2), midpoint, c)
+        # The midpoint must read V⊥ before that becomes V, which in turn needs X.
+        for band in direction.bands():
+            midpoint = band.midpoint(alpha)
+            band.tangent(overwrite=True)
+            arrive_(band.x.lerp_(midpoint, 2), midpoint, c)
         return restore(x, self.overlap)

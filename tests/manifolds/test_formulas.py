@@ -208,6 +208,15 @@ def test_large_single_precision_maps_agree_with_the_paper(along_step, in_bands, 
     np.testing.assert_allclose(carried, reference.skew(expected, v, eye) @ expected, atol=1e-7)
 
 
+def test_a_point_large_enough_for_bands_is_still_differentiable(monkeypatch):
+    cut_into_bands(monkeypatch, rows=2)
+    monkeypatch.setattr("gen_stiefel.geometry.chunks._PART_ENTRIES", 1)
+    manifold = gs.GeneralizedStiefel()
+    x = manifold.random(7, 3, dtype=F64).detach()
+    u = torch.randn_like(x, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda u: manifold.retr(x, u), (u,))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_derivatives_pass_through_large_products():
     manifold = gs.GeneralizedStiefel()
