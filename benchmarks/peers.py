@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import geoopt
 import pogo
 import pogo.base
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor, nn
 
 from benchmarks.timing import Contender
 from benchmarks.workloads import trainable
+
+import geoopt
 
 LR, MOMENTUM = 0.1, 0.9
 MUON_LR = 0.03

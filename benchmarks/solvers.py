@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import autograd.numpy as anp
-import geoopt
 import numpy as np
 import pymanopt
 import scipy.io
@@ -25,6 +24,8 @@ import gen_stiefel as gs
 from benchmarks import report, solver_problems
 from benchmarks.suites import Case
 from benchmarks.timing import describe_machine
+
+import geoopt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # scripts, which import one another
 from eigenproblem import lowest_eigenpairs

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import geoopt
 import scipy.sparse
 import torch
 from torch import nn
@@ -17,6 +16,8 @@ from benchmarks.timing import Contender
 from benchmarks.workloads import WRN_16_4, Workload, trainable, workloads
 from gen_stiefel.experiments.networks import build_network
 from gen_stiefel.experiments.settings import Settings
+
+import geoopt
 
 WRN, CNN = "WRN-28-10", "6-layer CNN"
 OVERLAP_LR = 5e-5

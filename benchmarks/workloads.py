@@ -6,12 +6,13 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-import geoopt
 import torch
 import torchvision
 from torch import nn
 
 import gen_stiefel as gs
+
+import geoopt
 
 Sizes = tuple[tuple[int, ...], ...]
 

@@ -18,7 +18,7 @@ from gen_stiefel.overlaps.kronecker import Kronecker
 from gen_stiefel.overlaps.operator import Operator
 from gen_stiefel.solver import Solution, minimize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GeneralizedGrassmann",
     "GeneralizedStiefel",

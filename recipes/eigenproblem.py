@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import geoopt
 import numpy as np
 import scipy.sparse
 import torch
@@ -20,6 +19,8 @@ from torch import Tensor
 
 import gen_stiefel as gs
 from gen_stiefel.overlaps.sparse import definite_factors, solve_by
+
+import geoopt
 
 ACCURACY = 1e-7  # of each eigenvalue; a zero one is judged against the first that is not
 ROUNDS = 6

@@ -43,7 +43,7 @@ def _parse(text: str) -> Any:
             places = set(table[["f0", "f1"]].tolist())
             if any(row > column and (column, row) in places for row, column in places):
                 raise ValueError(f"it is marked {symmetry} but lists both triangles: say general")
-    return 1.0 * scipy.sparse.csr_array(scipy.io.mmread(io.StringIO(text)))
+    return 1.0 * scipy.sparse.csr_array(scipy.io.mmread(io.StringIO(text), spmatrix=False))
 
 
 def _is_hermitian(matrix: Any) -> bool:

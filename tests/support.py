@@ -1,6 +1,5 @@
 """Small models, problems and measurements that several test files share."""
 
-import geoopt
 import numpy as np
 import scipy.sparse
 import torch
@@ -10,6 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 import gen_stiefel as gs
 from gen_stiefel.backend import batching
+
+import geoopt
 
 OURS = [gs.optim.CayleySGD, gs.optim.CayleyAdam, gs.optim.GrassmannSGD, gs.optim.GrassmannAdam]
 OURS += [gs.optim.CayleyMuon, gs.optim.GrassmannMuon]

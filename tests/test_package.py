@@ -37,6 +37,18 @@ def test_the_import_is_silent_and_light():
     assert not extras & set(output.split())
 
 
+def test_geoopt_works_whole_and_torch_is_left_as_it_was():
+    program = """
+import torch
+before = dict(vars(torch.jit))
+import gen_stiefel, geoopt
+root = geoopt.linalg.sym_sqrtm(torch.tensor([[5.0, 4.0], [4.0, 5.0]]))
+torch.testing.assert_close(root, torch.tensor([[2.0, 1.0], [1.0, 2.0]]))
+assert vars(torch.jit) == before
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", program], check=True)
+
+
 def test_every_package_that_we_import_is_declared():
     def canonical(name):
         return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")

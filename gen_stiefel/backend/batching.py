@@ -5,7 +5,7 @@ spares the page faults of a large temporary.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +13,15 @@ from torch import Tensor
 from gen_stiefel.backend.device import may_ask
 from gen_stiefel.backend.precision import needs_grad
 
-Key = TypeVar("Key", bound=Hashable)
-
 _CACHED_ENTRIES = 2**19
 _ACCELERATOR_ENTRIES = 2**25  # of a stack, only to bound memory
 _ALONE_FROM = 40_000  # entries at which a CPU's copy into a stack costs more than it saves
 _BAND_ROWS = 384  # fewer would slow a product down
 
 
-def stacks(tensors: Iterable[Tensor], keys: Iterable[Key]) -> Iterator[tuple[Key, list[Tensor]]]:
+def stacks[Key: Hashable](
+    tensors: Iterable[Tensor], keys: Iterable[Key]
+) -> Iterator[tuple[Key, list[Tensor]]]:
     """Gather the tensors of one shape that share a key into stacks of bounded size."""
     alike: dict[tuple[Key, Any, Any, Any], list[Tensor]] = {}
     for tensor, key in zip(tensors, keys, strict=True):

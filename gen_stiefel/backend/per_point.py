@@ -5,14 +5,14 @@ a torch call on one number costs as much as one on a small matrix.
 """
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gen_stiefel.backend.device import largest, may_ask
 
-PerPoint: TypeAlias = Any  # a Tensor or a float, on which the formulas do the same arithmetic
+type PerPoint = Any  # a Tensor or a float, on which the formulas do the same arithmetic
 
 
 def per_point(values: Tensor) -> PerPoint:

@@ -60,7 +60,7 @@ def has_double(device: torch.device) -> bool:
     """Whether a device has float64. Apple's MPS and some of Intel's GPUs do not."""
     try:
         torch.ones((), dtype=torch.float64, device=device).square()
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         return False
     return True
 

@@ -189,6 +189,6 @@ def _onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
     a = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
     try:
         works = torch.equal(linear(a, a + 1), a @ (a + 1).T)
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return None
     return linear if works and torch.backends.cpu.get_cpu_capability() == "AVX512" else None

@@ -27,7 +27,7 @@ class World:
     size: int = 1
 
     @classmethod
-    def join(cls, device_name: str) -> "World":
+    def join(cls, device_name: str) -> World:
         """Take a device and, under torchrun, join the process group."""
         device = take_device(device_name)
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:

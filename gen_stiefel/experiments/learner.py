@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from geoopt.optim import RiemannianAdam
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -17,6 +16,8 @@ from gen_stiefel.experiments.baseline import KernelMuon
 from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.methods import METHODS
 from gen_stiefel.experiments.settings import Settings
+
+from geoopt.optim import RiemannianAdam
 
 # The factor, and the shares of the run at which it applies: epochs 60, 120, 160 of 200, or of 160.
 _STEP_DECAYS = {"step": (0.2, (0.3, 0.6, 0.8)), "step-svhn": (0.1, (0.375, 0.75))}

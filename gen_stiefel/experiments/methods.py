@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from geoopt.optim import RiemannianAdam, RiemannianSGD
 from torch.optim import Optimizer
 
 from gen_stiefel.experiments.baseline import KernelMuon
@@ -16,6 +15,8 @@ from gen_stiefel.optim import (
     GrassmannMuon,
     GrassmannSGD,
 )
+
+from geoopt.optim import RiemannianAdam, RiemannianSGD
 
 DEFAULT_METHOD = "cayley-muon"
 

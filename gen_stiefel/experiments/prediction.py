@@ -73,7 +73,7 @@ class _Classifier:
             names, pixels = zip(*batch, strict=True)
             best = self._probabilities(torch.from_numpy(np.stack(pixels))).max(1)
             labels = (self.classes[label] for label in best.indices.tolist())
-            yield from map(Prediction, names, labels, best.values.tolist())
+            yield from map(Prediction, names, labels, best.values.tolist(), strict=True)
         if unreadable:
             raise UnreadableImage(f"{len(unreadable):,} path(s) not classified: {some(unreadable)}")
 

@@ -102,7 +102,7 @@ class Settings:
     standardize: bool = True
     """Give each channel zero mean and unit deviation, rather than the range 0 to 1."""
 
-    def resolved(self) -> "Settings":
+    def resolved(self) -> Settings:
         """These settings, checked, with every open choice made: the form a run folder stores."""
         if self.method not in METHODS:
             raise ExperimentError(f"Unknown method {self.method!r}. Choose {', '.join(METHODS)}.")

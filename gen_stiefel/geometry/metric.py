@@ -35,7 +35,7 @@ class Metric:
         return trace_inner(u, self.apply(v))
 
     @property
-    def whitened(self) -> "Metric":
+    def whitened(self) -> Metric:
         """The metric of whitened points. With no factor R, whitening changes nothing."""
         return self
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,6 @@ from gen_stiefel.overlaps.stored import Overlap, kind_in
 
 ManifoldName = Literal["stiefel", "grassmann", "sphere"]
 Init = Literal["keep", "project", "random", "identity"]
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @torch.no_grad()
@@ -286,14 +285,14 @@ def _refuse_trained(plans: list[_Plan], model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def project_(model: Model) -> Model:
+def project_[Model: nn.Module](model: Model) -> Model:
     """Move every constrained parameter to the nearest feasible point, say after averaging."""
     for _, param in manifold_parameters(model):
         write_(param, param.manifold.nearest_weight(values_of(param)).to(param.dtype))
     return model
 
 
-def release(model: Model) -> Model:
+def release[Model: nn.Module](model: Model) -> Model:
     """Undo `constrain`, in place: the weights stay, as plain parameters, and the overlaps go."""
     for layer in [module for module in model.modules() if is_constrained(module)]:
         unbind(layer)

@@ -38,7 +38,7 @@ class _Watch:
     our_steps: int = 0
 
 
-_WATCHES: "weakref.WeakKeyDictionary[Optimizer, _Watch]" = weakref.WeakKeyDictionary()
+_WATCHES: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 _our_steps = 0
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gen_stiefel.backend.precision import is_half, working_dtype
+from gen_stiefel.backend.precision import working_dtype
 from gen_stiefel.optim.search import is_overlap_group, learned_factors
 
 FORMAT_VERSION = 2
@@ -47,13 +47,12 @@ def unpack(optimizer: Optimizer, saved: StateDict) -> StateDict:
     return {**saved, "state": state, "param_groups": groups}
 
 
-def undo_rounding(optimizer: Optimizer, saved: StateDict) -> None:
-    """torch casts a loaded state to its parameter's dtype, but ours is in full precision."""
-    for index, param in _params_by_index(optimizer, saved).items():
-        if is_half(param.dtype):
-            for key, value in saved["state"].get(index, {}).items():
-                if isinstance(value, Tensor) and key != "step":
-                    optimizer.state[param][key] = value.to(param.device, working_dtype(param.dtype))
+def convert_to_working_dtype(optimizer: Optimizer) -> None:
+    """Follow a model that was cast since it was saved, but never down to half precision."""
+    for param, own in optimizer.state.items():
+        for key, value in own.items():
+            if isinstance(value, Tensor) and key != "step" and param.is_floating_point():
+                own[key] = value.to(working_dtype(param.dtype))
 
 
 def _upgraded(optimizer: Optimizer, group: StateDict, state: StateDict) -> StateDict:

@@ -23,7 +23,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     """Moves points by a rule for each geometry, and plain parameters as torch.optim does."""
 
     rules: ClassVar[Mapping[type[Stack], Rule]]
-    move_plain: ClassVar["staticmethod[..., None]"]  # a plain.Update
+    move_plain: ClassVar[staticmethod[..., None]]  # a plain.Update
     default_lr: ClassVar[float] = 0.1
     # The most that plain parameters get when nobody gives them a rate. None is the points' rate.
     default_euclidean_lr: ClassVar[float | None] = None
@@ -57,7 +57,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             param_group.setdefault(
                 "euclidean_scale", self._scale(param_group) if is_shared else 1.0
             )
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             self.param_groups.pop()
             raise
 
@@ -74,8 +74,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         unpacked = checkpoints.unpack(self, state_dict)
-        super().load_state_dict(unpacked)
-        checkpoints.undo_rounding(self, unpacked)
+        with torch.optim.preserve_state_dtype_on_load():
+            super().load_state_dict(unpacked)
+        checkpoints.convert_to_working_dtype(self)
 
     @overload
     def step(self, closure: None = None) -> None: ...

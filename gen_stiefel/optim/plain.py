@@ -24,7 +24,7 @@ def move_(update: Update, params: list[Tensor], state: State, group: Group) -> N
     bfloat16 would round small steps away, and float16 would turn Adam's into NaN.
     """
     states = [state[param] for param in params]
-    values = list(map(_in_full_precision, params, states))
+    values = list(map(_in_full_precision, params, states, strict=True))
     grads = [gradient_of(p).to(value.dtype) for p, value in zip(params, values, strict=True)]
     update(values, grads, states, group)
     for param, value in zip(params, values, strict=True):

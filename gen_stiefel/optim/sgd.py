@@ -55,7 +55,7 @@ class CayleySGD(_SGD):
         nesterov, weight_decay: for plain parameters only.
 
     Example:
-        >>> import geoopt, gen_stiefel as gs
+        >>> import gen_stiefel as gs, geoopt
         >>> x = geoopt.ManifoldParameter(gs.GeneralizedStiefel().random(5, 2))
         >>> optimizer = CayleySGD([x], lr=0.1)
         >>> x.sum().backward()

@@ -85,7 +85,7 @@ class Overlap(nn.Module):
         return self.recall(like)[0]
 
     def recall(
-        self, like: Tensor, others: Sequence["Overlap"] = (), is_learning: bool = False
+        self, like: Tensor, others: Sequence[Overlap] = (), is_learning: bool = False
     ) -> tuple[Metric, list[Flag]]:
         """Return the last metric of this overlap, stacked on `others`, and whether it is current.
 
@@ -96,7 +96,7 @@ class Overlap(nn.Module):
             present = [stacked([whole(tensor).detach() for tensor in part]) for part in parts]
             last = self._cache.get((like.dtype, like.device))
             if last and last.is_learning == is_learning and _alike(last.sources, present):
-                return last.metric, list(map(same_values, last.sources, present))
+                return last.metric, list(map(same_values, last.sources, present, strict=True))
             if any(tensor.is_complex() for tensor in present) and not like.is_complex():
                 raise TypeError(f"S is complex, so points must be complex too, not {like.dtype}")
             sources = [tensor.clone() for tensor in present]
@@ -118,7 +118,7 @@ class Overlap(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cache": {}}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Overlap":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Overlap:
         self.forget()
         nn.Module._apply(self, lambda tensor: self._converted(tensor, fn), recurse)
         return self
@@ -208,7 +208,7 @@ class Borrowed(nn.Module):
         super().__init__()
         self.__dict__["lender"] = overlap
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Borrowed":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Borrowed:
         self.__dict__["lender"]._apply(fn, recurse)
         return self
 

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import geoopt
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -33,6 +32,8 @@ from tests.support import (
     snapshot,
     train,
 )
+
+import geoopt
 
 SHARDED = {
     "stiefel": (gs.optim.CayleyAdam, {"weights": "*"}),

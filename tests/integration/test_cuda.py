@@ -6,7 +6,6 @@ They skip without one. With --device=cpu they run a GPU's arithmetic on the CPU.
 import copy
 from contextlib import contextmanager
 
-import geoopt
 import pytest
 import torch
 from torch import nn
@@ -26,6 +25,8 @@ from tests.support import (
     optimizer_for,
     spd,
 )
+
+import geoopt
 
 SETUPS = [*[(kind, "identity") for kind in OURS], *[(OURS[0], form) for form in LEARNABLE]]
 

@@ -51,8 +51,6 @@ def test_a_loss_with_the_penalty_compiles():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
-    if strict and torch.__version__ < "2.10":
-        pytest.skip("this torch cannot export a geoopt parameter strictly")
     (model, optimizer), _ = _pair()
     train(model, optimizer, 2)
     exported = torch.export.export(model, (batch(0)[0],), strict=strict)

@@ -4,7 +4,6 @@ import copy
 import gc
 import weakref
 
-import geoopt
 import pytest
 import torch
 import torch.nn.utils.prune
@@ -31,6 +30,8 @@ from tests.support import (
     spd,
     train,
 )
+
+import geoopt
 
 
 def _searched(form="kronecker"):

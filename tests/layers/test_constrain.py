@@ -2,7 +2,6 @@
 
 import copy
 
-import geoopt
 import pytest
 import scipy.linalg
 import torch
@@ -27,6 +26,8 @@ from tests.support import (
     spd,
     train,
 )
+
+import geoopt
 
 MANIFOLDS = ["stiefel", "grassmann", "sphere"]
 

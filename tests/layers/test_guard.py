@@ -3,7 +3,6 @@
 import copy
 from contextlib import nullcontext
 
-import geoopt
 import pytest
 import torch
 from torch import nn
@@ -19,6 +18,8 @@ from tests.support import (
     snapshot,
     train,
 )
+
+import geoopt
 
 
 class Sign(torch.optim.Optimizer):

@@ -1,6 +1,5 @@
 """geoopt's own optimizers and wrappers, unmodified, on our manifolds."""
 
-import geoopt
 import pytest
 import scipy.linalg
 import torch
@@ -18,6 +17,8 @@ from tests.support import (
     spd,
     train,
 )
+
+import geoopt
 
 F64 = torch.float64
 

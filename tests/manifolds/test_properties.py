@@ -172,4 +172,4 @@ def test_methods_broadcast_and_return_fresh_contiguous_tensors(kind, data):
         assert result.is_contiguous(), name
         result.zero_()
     case.manifold.projx(x).zero_()
-    assert all(map(torch.equal, before, (x, u, v)))
+    assert all(map(torch.equal, before, (x, u, v), strict=True))

@@ -2,7 +2,6 @@
 
 import copy
 
-import geoopt
 import pytest
 import torch
 from torch import nn
@@ -22,6 +21,8 @@ from tests.support import (
     snapshot,
     train,
 )
+
+import geoopt
 
 pytestmark = [
     pytest.mark.usefixtures("either_switch"),
@@ -45,7 +46,9 @@ def test_plain_parameters_move_exactly_as_in_torch(kind, weight_decay, nesterov)
         train(ours, kind(ours.parameters(), **options), 5)
     train(theirs, peer(theirs.parameters(), **options, foreach=False), 5)
     assert_same_state(ours, theirs)
-    assert all(map(torch.equal, *([p.grad for p in m.parameters()] for m in (ours, theirs))))
+    assert all(
+        map(torch.equal, *([p.grad for p in m.parameters()] for m in (ours, theirs)), strict=True)
+    )
     assert any("_foreach_" in name for name in operations.names)
 
 

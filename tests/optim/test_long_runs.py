@@ -1,12 +1,13 @@
 """Thousands of steps against a steady normal gradient, which is what amplifies rounding."""
 
-import geoopt
 import pytest
 import scipy.linalg
 import torch
 
 import gen_stiefel as gs
 from tests.support import LIMIT, gram_error, spd
+
+import geoopt
 
 pytestmark = pytest.mark.usefixtures("either_switch")
 SGD, ADAM = geoopt.optim.RiemannianSGD, geoopt.optim.RiemannianAdam

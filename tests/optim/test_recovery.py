@@ -2,7 +2,6 @@
 
 import copy
 
-import geoopt
 import pytest
 import torch
 from torch import nn
@@ -24,6 +23,8 @@ from tests.support import (
     spd,
     train,
 )
+
+import geoopt
 
 pytestmark = [
     pytest.mark.usefixtures("either_switch"),

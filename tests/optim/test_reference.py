@@ -2,7 +2,6 @@
 
 import shutil
 
-import geoopt
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,8 @@ import gen_stiefel as gs
 from gen_stiefel.backend import fusion
 from tests import reference
 from tests.support import FORMS, cut_into_bands, dense, matrix, overlap
+
+import geoopt
 
 pytestmark = pytest.mark.usefixtures("either_switch")
 CAYLEY = [(gs.optim.CayleySGD, reference.cayley_sgd), (gs.optim.CayleyAdam, reference.cayley_adam)]

@@ -1,11 +1,12 @@
 """`minimize` never passes a failure off as a solution."""
 
-import geoopt
 import pytest
 import torch
 
 import gen_stiefel as gs
 from benchmarks import solver_problems
+
+import geoopt
 
 DOUBLE = torch.float64
 

@@ -1,6 +1,5 @@
 """`minimize` finds the minima that SciPy and closed forms give."""
 
-import geoopt
 import numpy as np
 import pytest
 import scipy.linalg
@@ -13,6 +12,8 @@ import gen_stiefel as gs
 from benchmarks import solver_problems
 from gen_stiefel.solver.curvature import InverseHessian
 from tests.support import FORMS, LIMIT, batch, constrained_cnn, dense, gram_error, overlap, spd
+
+import geoopt
 
 DOUBLE = torch.float64
 

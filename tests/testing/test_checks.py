@@ -1,6 +1,5 @@
 """The public checks pass sound manifolds, and name the axiom that a broken one violates."""
 
-import geoopt
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +8,8 @@ from hypothesis import strategies as st
 import gen_stiefel as gs
 from gen_stiefel import testing
 from tests.support import cnn, constrained_cnn, dense
+
+import geoopt
 
 
 class ShortCayley(gs.GeneralizedStiefel):

@@ -21,10 +21,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: Tensor | slice) -> "Split":
+    def __getitem__(self, index: Tensor | slice) -> Split:
         return Split(self.images[index], self.labels[index])
 
-    def cut(self, count: int) -> tuple["Split", "Split"]:
+    def cut(self, count: int) -> tuple[Split, Split]:
         """`count` images and the rest, with classes in proportion. Always the same images."""
         labels = self.labels.numpy()
         # RandomState's stream is frozen, so a cut outlives upgrades of NumPy.
@@ -63,7 +63,7 @@ class Dataset:
     held_out_name: Literal["test", "validation"] = "test"
 
     @classmethod
-    def from_unsplit(cls, images: Split, classes: list[str]) -> "Dataset":
+    def from_unsplit(cls, images: Split, classes: list[str]) -> Dataset:
         """Keep a fifth of `images` for testing."""
         test, train = images.cut(max(1, len(images) // 5))
         return cls(train, test, classes)
@@ -73,7 +73,7 @@ class Dataset:
         checksums = [self.train.checksum(), self.held_out.checksum()]
         return {"classes": self.classes, "checksums": checksums}
 
-    def select(self, train_size: int | None, validation_size: int | None) -> "Dataset":
+    def select(self, train_size: int | None, validation_size: int | None) -> Dataset:
         """Swap the test set for a cut of the training set, then shorten what is left."""
         if (train_size or 2) + (validation_size or 0) > len(self.train):
             raise ExperimentError(

@@ -3,15 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from gen_stiefel.experiments import papers
 from gen_stiefel.experiments.runs import Record, Run
 from gen_stiefel.experiments.settings import Settings
 from gen_stiefel.experiments.text import printable
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 # A run that departs from a paper in these alone still goes in its tables, with that noted.
 _SCALE = ("epochs", "train_size", "precision", "bn_momentum", "processes", "images")
@@ -49,7 +46,7 @@ class Group:
         return [record["seconds"] for record in epochs if searching in (None, record["searching"])]
 
 
-def bucket(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def bucket[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """`items` by their keys, in order of first appearance."""
     buckets = defaultdict(list)
     for item in items:
@@ -120,7 +117,7 @@ class Entry:
     def changes(self) -> str:
         return ", ".join(filter(None, [self.scale, self.variant]))
 
-    def published(self, table: dict[papers.Cell, T]) -> T | None:
+    def published[T](self, table: dict[papers.Cell, T]) -> T | None:
         """The paper's figure, only if it was obtained with these very settings."""
         return None if self.changes else table.get(self.cell)
 
