@@ -49,7 +49,6 @@ class Sphere(WeightManifold):
         return self._per_point(products, keepdim)
 
     def projx(self, x: Tensor) -> Tensor:
-        self._note_placing()
         return self._map(great_circles.nearest, x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
@@ -113,7 +112,6 @@ class Sphere(WeightManifold):
         return great_circles.transport(x, y, v)
 
     def _carry(self, x: Tensor, u: Tensor, *vectors: Tensor, cayley: bool) -> tuple[Tensor, ...]:
-        self._note_placing()
         return tuple(self._map_to_many(partial(_move, cayley=cayley), x, u, *vectors))
 
     def _map_to_many(

@@ -87,7 +87,6 @@ class FrameManifold(WeightManifold):
 
     def projx(self, x: Tensor) -> Tensor:
         """Return the nearest point, X(XᴴSX)^(−1/2)."""
-        self._note_placing()
         return self._map(feasibility.nearest, x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
@@ -103,7 +102,6 @@ class FrameManifold(WeightManifold):
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the geodesic along the tangent part of `u`."""
-        self._note_placing()
         return self._map(partial(geodesics.exponential, subspace=self.subspace), x, u)
 
     def constraint_error(self, x: Tensor) -> Tensor:
@@ -139,7 +137,6 @@ class FrameManifold(WeightManifold):
         return cayley.project(x, metric.solve(g), metric, subspace=self.subspace)
 
     def _retract(self, x: Tensor, u: Tensor, metric: Metric) -> Tensor:
-        self._note_placing()
         if self.retraction == "cayley":
             return cayley.retract(x, u, metric, subspace=self.subspace)
         factor = feasibility.nearest if self.retraction == "polar" else feasibility.q_factor

@@ -1,9 +1,8 @@
-"""What a manifold needs to hold a weight: a kept Gram matrix, and a trace for the guard."""
+"""What a manifold needs to hold a weight: a kept Gram matrix, and its parts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from gen_stiefel.backend.precision import full_precision, widen
@@ -17,7 +16,11 @@ class WeightManifold(ConstraintManifold):
     """
 
     kept_gram: Tensor | None = None
-    has_placed_a_point = False  # tells the guard that an optimizer went by way of the manifold
+
+    @property
+    def parts(self) -> Sequence[tuple[Callable[[Tensor], Tensor], WeightManifold]]:
+        """The pieces that step apart: a view of any weight-shaped tensor, and its manifold."""
+        return [(_all_of, self)]
 
     @abstractmethod
     def gram(self, x: Tensor) -> Tensor:
@@ -65,10 +68,6 @@ class WeightManifold(ConstraintManifold):
         """Return the Q for which QP is nearest to `x`."""
         return self.polar(self.compose(x, factor))[0]
 
-    def _note_placing(self) -> None:
-        if not torch.is_grad_enabled():  # or else it is part of some loss
-            self.__dict__["has_placed_a_point"] = True
-
     def _map_to_many(
         self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
     ) -> Sequence[Tensor]:
@@ -78,3 +77,7 @@ class WeightManifold(ConstraintManifold):
                 "optimizers and manifold methods cannot do. Use one from gen_stiefel.optim."
             )
         return super()._map_to_many(formula, *tensors)
+
+
+def _all_of(weight: Tensor) -> Tensor:
+    return weight

@@ -153,7 +153,7 @@ def _scenarios(folder):
         ("geoopt", "identity", partial(optimizer_for, kind=geoopt.optim.RiemannianSGD)),
     ]:
         model = _shard(constrained_cnn(overlap=form), mesh)
-        yield f"sharded, {name}", _refusal(partial(train, model, optimizer(model), 1))
+        yield f"sharded, {name}", _refusal(partial(train, model, optimizer(model), 2))
 
 
 if __name__ == "__main__":

@@ -61,14 +61,30 @@ class Projected(Sign):
 )
 @pytest.mark.parametrize("manifold", ["stiefel", "sphere"])
 @pytest.mark.parametrize("init", ["project", "keep"])
-def test_an_optimizer_that_leaves_the_manifold_is_refused_and_undone(kind, manifold, init):
+def test_an_optimizer_that_leaves_the_manifold_is_refused_at_its_next_step(kind, manifold, init):
     model = constrained_cnn(manifold, init=init)
     options = {"relative_step": False, "scale_parameter": False} if kind is Adafactor else {}
+    optimizer = kind(model.parameters(), lr=0.05, **options)
+    train(model, optimizer, 1)
     before = snapshot(model)
-    with pytest.raises(TypeError, match=f"{kind.__name__} moved '0' off its manifold.*undone"):
-        train(model, kind(model.parameters(), lr=0.05, **options), 1)
+    for _ in range(2):
+        with pytest.raises(TypeError, match=f"{kind.__name__} moved '0' off its manifold"):
+            train(model, optimizer, 1)
     assert_same_state(model, before)
     train(model, kind(model[7].parameters(), lr=0.05, **options), 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("init", ["project", "keep"])
+def test_any_step_may_be_followed_by_a_projection(init, dtype):
+    model = constrained_cnn(init=init, dtype=dtype)
+    optimizer, before = OwnStep(model.parameters(), lr=0.01), loss_at(model, 0)
+    for _ in range(20):
+        train(model, optimizer, 1)
+        gs.project_(model)
+    assert loss_at(model, 0) < before / 2
+    with pytest.raises(TypeError, match="off its manifold"):
+        train(model, optimizer, 17)
 
 
 def test_a_warm_up_from_zero_does_not_slip_past():
@@ -76,8 +92,8 @@ def test_a_warm_up_from_zero_does_not_slip_past():
     optimizer = Sign(model.parameters(), lr=0)
     train(model, optimizer, 2)
     optimizer.param_groups[0]["lr"] = 1e-3
-    with pytest.raises(TypeError, match="undone"):
-        train(model, optimizer, 1)
+    with pytest.raises(TypeError, match="off its manifold"):
+        train(model, optimizer, 2)
 
 
 def test_a_hand_made_point_is_guarded_too():
@@ -89,9 +105,9 @@ def test_a_hand_made_point_is_guarded_too():
         (loss := (x.manifold.projx(x) + x - 1).square().sum()).backward()
         return loss
 
+    optimizer.step(closure)
     with pytest.raises(TypeError, match="LBFGS moved a parameter off its manifold"):
         optimizer.step(closure)
-    assert x.manifold.check_point_on_manifold(x)
 
 
 def test_any_optimizer_that_keeps_the_constraint_is_let_through_until_it_does_not():
@@ -101,7 +117,7 @@ def test_any_optimizer_that_keeps_the_constraint_is_let_through_until_it_does_no
     train(model, optimizer, 3)
     optimizer.__class__ = type("Lapsed", (Projected,), {"step": Sign.step})
     with pytest.raises(TypeError, match="off its manifold"):
-        train(model, optimizer, 1)
+        train(model, optimizer, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -153,5 +169,18 @@ def test_a_compiled_step_is_guarded_and_a_strangers_graph_stays_whole():
         loss_at(model, 0).backward()
         torch.compiler.reset()
         step = torch.compile(Sign(model.parameters()).step, backend="eager", fullgraph=not is_ours)
-        with pytest.raises(TypeError, match="undone") if is_ours else nullcontext():
+        step()
+        with pytest.raises(TypeError, match="off its manifold") if is_ours else nullcontext():
             step()
+
+
+def test_the_hooks_leave_the_graph_of_our_own_step_whole():
+    class Halving(gs.optim.CayleySGD):
+        def step(self):
+            self.param_groups[0]["params"][0].detach().mul_(0.5)
+
+    model = constrained_cnn()
+    before = model[0].weight.clone()
+    torch.compiler.reset()
+    torch.compile(Halving(model.parameters(), 0.1).step, backend="eager", fullgraph=True)()
+    assert torch.equal(model[0].weight, before / 2)
