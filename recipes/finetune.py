@@ -4,9 +4,9 @@
 
 Every weight matrix but the new classifier may only turn, so the lengths of its neurons and the
 angles between them stay as pretraining left them. --method adamw is the unconstrained baseline.
+With --out, the same command resumes an interrupted run.
 """
 
-import json
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,16 +15,19 @@ from typing import Any, Literal
 import timm
 import torch
 import tyro
-from torch import Tensor, nn
+from torch import nn
 
 import gen_stiefel as gs
 from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.cli import run_recipe
-from gen_stiefel.experiments.console import console, progress_bar
-from gen_stiefel.experiments.data import load_dataset
+from gen_stiefel.experiments.console import console
+from gen_stiefel.experiments.data import Fit
 from gen_stiefel.experiments.distributed import World
-from gen_stiefel.experiments.errors import Diverged, ExperimentError
+from gen_stiefel.experiments.errors import ExperimentError
+from gen_stiefel.experiments.learner import Learner
+from gen_stiefel.experiments.runs import RunFolder
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.experiments.trainer import Trainer
 
 RATES = {"keep": 0.0075, "adamw": 3e-3}
 WARM_UP = 0.1  # of the run
@@ -49,6 +52,8 @@ class FineTuning:
     """Side of the model's input. None is the one it was trained at."""
     stored_size: int | None = None
     """Hold small images at this side, and enlarge each batch. None is --image-size."""
+    fit: Fit = "crop"
+    """How images become square: crop keeps the centre, and pad keeps everything."""
     train_split: str | None = None
     """The folder whose subfolders are the classes, where that is unclear."""
     test_split: str | None = None
@@ -62,7 +67,7 @@ class FineTuning:
     seed: int = 0
     device: str = "auto"
     out: Path | None = None
-    """A new folder for model.pt, a plain state dict, and result.json. None saves nothing."""
+    """Holds the checkpoint, result.json and model.pt, a plain state dict. None saves nothing."""
 
 
 def load_pretrained(name: str) -> Any:
@@ -93,65 +98,47 @@ def warm_up_then_cosine(share: float) -> float:
 
 def main(run: FineTuning) -> dict[str, Any]:
     """Fine-tune, and print the accuracy on the held-out images."""
-    if run.out and run.out.exists() and any(run.out.iterdir()):
-        raise ExperimentError(f"{run.out} is not empty. Choose another --out.")
     world = World.join(run.device)
     torch.manual_seed(run.seed)
     model = load_pretrained(run.model)
     inputs = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined,no-untyped-call]
     side = run.image_size or inputs["input_size"][-1]
-    shared = {
-        name: getattr(run, name)
-        for name in ("epochs", "batch_size", "train_size", "validation_size")
-    }
+    shared = "epochs batch_size seed fit train_split test_split train_size validation_size"
     settings = Settings(
-        str(run.data), image_size=run.stored_size or side, standardize=False, **shared
+        str(run.data),
+        image_size=run.stored_size or side,
+        **{name: getattr(run, name) for name in shared.split()},
     ).resolved()
-    data = load_dataset(settings.data, Path(), settings.image_size, run.train_split, run.test_split)
-    data = data.select(run.train_size, run.validation_size)
-    batches = Batches(data, settings, world)
+    data = settings.images()
+    batches = Batches(data, settings, world, (inputs["mean"], inputs["std"]))
     model.reset_classifier(len(data.classes))
     model.to(world.device, memory_format=torch.channels_last)
-    mean, deviation = (
-        torch.tensor(inputs[key], device=world.device).view(-1, 1, 1) for key in ("mean", "std")
-    )
-
-    def logits(images: Tensor) -> Tensor:
-        enlarged = nn.functional.interpolate((images - mean) / deviation, side, mode="bilinear")
-        with torch.autocast(world.device.type, torch.bfloat16, enabled=run.bf16):
-            scores: Tensor = model(enlarged).float()
-        return scores
+    if settings.image_size != side:
+        model.register_forward_pre_hook(
+            lambda _, images: nn.functional.interpolate(images[0], side, mode="bilinear")
+        )
 
     optimizer, steps = build_optimizer(model, run), run.epochs * batches.steps
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: warm_up_then_cosine((step + 0.5) / steps)
     )
-    with progress_bar() as bar:
-        task = bar.add_task("Fine-tuning", total=steps)
-        for epoch in range(run.epochs):
-            for images, labels in batches.training(run.seed * run.epochs + epoch):
-                optimizer.zero_grad()
-                (loss := nn.functional.cross_entropy(logits(images), labels)).backward()
-                optimizer.step()
-                scheduler.step()
-                bar.advance(task)
-            if not loss.isfinite():
-                raise Diverged(f"The loss is {loss} in epoch {epoch + 1}. Try a lower --lr.")
+    learner = Learner(model, [optimizer], [scheduler], world, "bf16" if run.bf16 else "fp32")
+    trainer = Trainer(learner, batches, run.epochs, run.seed, eval_every=0, title="Fine-tuning")
+    if folder := run.out and RunFolder(run.out):
+        choices = {k: v for k, v in asdict(run).items() if k not in ("data", "device", "out")}
+        result = trainer.complete(folder, choices, batches.description)
+    else:
+        result = trainer.run()
 
-    model.eval()
-    with torch.no_grad():
-        right = sum(int((logits(x).argmax(1) == y).sum()) for x, y in batches.evaluation())
-    scores = {f"{data.held_out_name}_accuracy": right / len(data.held_out)}
+    scores = {f"{data.held_out_name}_accuracy": 1 - result[f"{data.held_out_name}_error"]}
     if run.method == "keep":
-        scores["gram_error"] = gs.constraint_error(model)
+        scores["gram_error"] = result["constraint_error"]
     console.print(
         ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in scores.items())
     )
-    result = {**scores, "classes": data.classes, "settings": asdict(run)}
-    if run.out:
-        run.out.mkdir(parents=True, exist_ok=True)
-        torch.save(gs.release(model).cpu().state_dict(), run.out / "model.pt")
-        (run.out / "result.json").write_text(json.dumps(result, indent=2, default=str))
+    result |= {**scores, "classes": data.classes, "settings": asdict(run)}
+    if folder:
+        world.on_first(lambda: folder.write_json("result.json", result))
     return result
 
 

@@ -1,6 +1,6 @@
 """Batches cut from uint8 images that stay on the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +14,18 @@ from gen_stiefel.experiments.settings import Settings
 class Batches:
     """This process's share of every batch, as normalised channels-last floats and their labels."""
 
-    def __init__(self, data: Dataset, settings: Settings, world: World) -> None:
-        self.world, self.augment = world, settings.augment
+    unit = "images"
+
+    def __init__(
+        self,
+        data: Dataset,
+        settings: Settings,
+        world: World,
+        statistics: tuple[Sequence[float], Sequence[float]] | None = None,
+    ) -> None:
+        """`statistics` are the channels' means and deviations, if not those that `settings` say."""
+        self.data, self.world, self.augment = data, world, settings.augment
+        self.held_out_name: str = data.held_out_name
         self.batch_size = min(settings.batch_size, len(data.train) // world.size * world.size)
         if self.batch_size % world.size or self.batch_size < 2 * world.size:
             raise ExperimentError(
@@ -25,15 +35,22 @@ class Batches:
         self.steps = len(data.train) // self.batch_size
 
         _, self.side, _, channels = data.train.images.shape
-        self.mean, self.deviation = [0.0] * channels, [1.0] * channels
-        if settings.standardize:
-            self.mean, self.deviation = data.train.channel_statistics()
+        if statistics is None and settings.standardize:
+            statistics = data.train.channel_statistics()
+        self.mean, self.deviation = statistics or ([0.0] * channels, [1.0] * channels)
         self._normalize = normalizer(self.mean, self.deviation, self.side, world.device)
 
         self.train, self.held_out = (
             Split(split.images.to(world.device), split.labels.to(world.device))
             for split in (data.train, data.held_out[world.share])
         )
+
+    @property
+    def description(self) -> dict[str, object]:
+        """What a run folder keeps of the images, and of how they become the network's input."""
+        shape = list(self.train.images.shape[1:])
+        inputs = {"shape": shape, "mean": self.mean, "deviation": self.deviation}
+        return self.data.identity() | inputs | {"train_images": len(self.train)}
 
     def training(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         """One shuffled, augmented epoch of whole batches. `seed` decides all of it."""
@@ -60,7 +77,7 @@ class Batches:
 
 
 def normalizer(
-    mean: list[float], deviation: list[float], side: int, device: torch.device
+    mean: Sequence[float], deviation: Sequence[float], side: int, device: torch.device
 ) -> Callable[[Tensor], Tensor]:
     """The map from uint8 images (count, side, side, channels) to the network's input."""
     # Repeated along a row of pixels: broadcasting over three channels is several times slower.

@@ -5,7 +5,7 @@ import gc
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.errors import ExperimentError, reason
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class World:
         """This process's part of a sequence."""
         return slice(self.rank, None, self.size)
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_first[T](self, action: Callable[[], T]) -> T:
         """Run `action` in the first process. Every process gets its result, or its error."""
         if self.size == 1:
             return action()

@@ -33,12 +33,6 @@ def build_network(settings: Settings, channels: int, classes: int) -> nn.Module:
     return network
 
 
-def batch_statistics(network: nn.Module) -> list[Tensor]:
-    """What batch normalisation has gathered."""
-    layers = (module for module in network.modules() if isinstance(module, _BatchNorm))
-    return [buffer for layer in layers for buffer in layer.buffers()]
-
-
 def activation_bytes(network: nn.Module, shape: tuple[int, ...]) -> int:
     """The memory that a forward pass on an input of `shape` keeps for the backward pass."""
     state = {name: value.to("meta") for name, value in network.state_dict(keep_vars=True).items()}

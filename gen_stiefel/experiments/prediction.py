@@ -53,10 +53,11 @@ class _Classifier:
             state = "diverged" if run.result else "has not finished"
             raise ExperimentError(f"The run in {run.folder} {state}, so it has no model.")
         data, self.settings, self.device = run.description["data"], run.settings, device
-        self.classes, (self.side, _, self.channels) = data["classes"], data["shape"]
-        self.normalize = normalizer(data["mean"], data["deviation"], self.side, device)
+        self.classes, (side, _, channels) = data["classes"], data["shape"]
+        self.square = side, channels, self.settings.fit
+        self.normalize = normalizer(data["mean"], data["deviation"], side, device)
         with torch.random.fork_rng([]):  # the caller's random numbers are not ours to spend
-            self.model = build_network(self.settings, self.channels, len(self.classes)).eval()
+            self.model = build_network(self.settings, channels, len(self.classes)).eval()
         with run.restoring("model.pt"):
             self.model.load_state_dict(run.weights())
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -98,7 +99,7 @@ class _Classifier:
                         continue
                     for name in names:
                         try:
-                            yield name, read_image(read, name, self.side, self.channels)
+                            yield name, read_image(read, name, *self.square)
                         except UnreadableImage as error:
                             pass_over(name, error)
                         bar.advance(task, 1 / len(names))

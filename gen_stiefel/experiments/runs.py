@@ -8,57 +8,45 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import torch
 from filelock import FileLock, Timeout
 
-from gen_stiefel.experiments.errors import ExperimentError, RunInUse, reason
+from gen_stiefel.experiments.errors import Diverged, ExperimentError, RunInUse, reason
 from gen_stiefel.experiments.events import write_events
 from gen_stiefel.experiments.settings import Settings, flag
 
-FORMAT = 2
-"""Every release reads all earlier formats. A new setting defaults to None."""
+FORMAT = 3
+"""Every release reads all earlier formats. A new setting defaults to what they did."""
 
 Record = dict[str, Any]
 _OUTPUTS = ("metrics.json", "result.json", "checkpoint.pt", "model.pt")
 
 
 @dataclass(frozen=True)
-class Run:
-    """A run folder, which need not exist yet."""
+class RunFolder:
+    """The folder of a recipe's run, which need not exist yet."""
 
     folder: Path
+    described_in: ClassVar[str] = "recipe.json"
 
     @property
     def exists(self) -> bool:
-        return (self.folder / "run.json").exists()
+        return (self.folder / self.described_in).exists()
 
     @cached_property
     def description(self) -> Record:
-        """Format, settings, number of processes, data, versions and hardware."""
-        description = self._read_json("run.json")
+        """Format, settings, number of processes and data, and any notes beside them."""
+        description = self._read_json(self.described_in)
         if not isinstance(description, dict) or not {"format", "settings"} <= description.keys():
-            raise ExperimentError(f"{self.folder / 'run.json'} does not describe a run.")
-        known = {field.name for field in fields(Settings)}
-        if (
-            description["format"] not in range(1, FORMAT + 1)
-            or description["settings"].keys() - known
-        ):
+            raise ExperimentError(f"{self.folder / self.described_in} does not describe a run.")
+        if description["format"] not in range(1, FORMAT + 1):
             raise ExperimentError(f"{self.folder} was written by a newer gen-stiefel. Upgrade it.")
         return description
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(**self.description["settings"])
-
-    @property
-    def checksum(self) -> str:
-        """A short name for the images, labels and splits that the run had."""
-        return f"{zlib.crc32(str(self.description['data']['checksums']).encode()):08x}"
 
     @property
     def metrics(self) -> list[Record]:
@@ -77,7 +65,19 @@ class Run:
     def is_finished(self) -> bool:
         return (self.result or {}).get("status") == "finished"
 
-    def check(self, settings: Settings) -> None:
+    def outcome(self) -> Record:
+        """The result of a run that has ended. Raises `Diverged` if it ended that way."""
+        result: Record = self._read_json("result.json")
+        if result["status"] == "diverged":
+            epoch = result["epoch"]
+            kept = f"checkpoint.pt holds epoch {epoch}" if epoch else "it has none"
+            raise Diverged(
+                f"The run in {self.folder} diverged in epoch {epoch + 1}: {result['reason']}. "
+                f"As for its last good state, {kept}. Try lower rates."
+            )
+        return result
+
+    def check(self, settings: Record) -> None:
         """Refuse a folder that holds anything but a run with these settings."""
         if not self.exists:
             if taken := [name for name in _OUTPUTS if (self.folder / name).exists()]:
@@ -85,28 +85,35 @@ class Run:
                     f"{self.folder} already has a {taken[0]}. Choose another --out."
                 )
             return
-        stored = asdict(self.settings)
-        if stored["method"] != settings.method:  # and so its other defaults differ too
+        stored, given = self._stored_settings(), json.loads(_json(settings))
+        if (method := stored.get("method")) != given.get("method"):  # its defaults differ too
             raise ExperimentError(
-                f"{self.folder} holds another run, of {stored['method']}. To go on with it, pass "
-                f"--method {stored['method']}. For a new run, choose another --out."
+                f"{self.folder} holds another run, of {method}. To go on with it, pass "
+                f"--method {method}. For a new run, choose another --out."
             )
         changes = [
-            f"{flag(name)} is {stored[name]} there, not {value}"
-            for name, value in asdict(settings).items()
-            # How the splits were named is no matter: `check_images` compares what they hold.
-            if value != stored[name] and name not in ("train_split", "test_split")
+            f"{flag(name)} is {stored.get(name)} there, not {value}"
+            for name, value in given.items()
+            # How the splits were named is no matter: `check_data` compares what they hold.
+            if value != stored.get(name) and name not in ("train_split", "test_split")
         ]
         if changes:
             raise ExperimentError(
                 f"{self.folder} holds another run: {'; '.join(changes)}. Choose another --out."
             )
 
-    def check_images(self, data: Record) -> None:
-        """Refuse a run that was begun on other images, splits or classes."""
-        if any(self.description["data"][key] != data[key] for key in ("checksums", "classes")):
+    def _stored_settings(self) -> Record:
+        return dict(self.description["settings"])
+
+    def has_data(self, data: Record) -> bool:
+        """Whether the run was begun on the same examples, splits and classes."""
+        stored = self.description["data"]
+        return all(stored.get(key) == data.get(key) for key in ("checksums", "classes"))
+
+    def check_data(self, data: Record) -> None:
+        if not self.has_data(data):
             raise ExperimentError(
-                f"The images have changed since {self.folder} was begun, or their folders have. "
+                f"The data have changed since {self.folder} was begun, or their folders have. "
                 "For a new run, choose another --out."
             )
 
@@ -121,16 +128,20 @@ class Run:
         with held:
             yield
 
-    def begin(self, description: Record) -> Record | None:
-        """Describe a new run, or return the checkpoint from which an old one goes on."""
+    def begin(self, description: Record) -> None:
+        """Describe a new run, or check that the folder holds this very one."""
+        self.check(description["settings"])
         if not self.exists:
-            self.write_json("run.json", {"format": FORMAT, **description})
-        self.check_images(description["data"])
+            self.write_json(self.described_in, {"format": FORMAT, **description})
+        self.check_data(description["data"])
         if (processes := self.description["processes"]) != description["processes"]:
             raise ExperimentError(
                 f"{self.folder} was begun with {processes} process(es). Resume it with as many, "
                 "because batch statistics depend on the number."
             )
+
+    def checkpoint(self) -> Record | None:
+        """The state and metrics from which the run goes on."""
         if not (self.folder / "checkpoint.pt").exists():
             return None
         checkpoint = self.load("checkpoint.pt")
@@ -189,7 +200,7 @@ class Run:
 
     def write_json(self, name: str, value: object) -> None:
         with self._replacing(name) as file:
-            file.write(json.dumps(value, indent=2).encode() + b"\n")
+            file.write(_json(value).encode() + b"\n")
 
     def _read_json(self, name: str) -> Any:
         try:
@@ -214,3 +225,27 @@ class Run:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise ExperimentError(f"Cannot write {self.folder / name}: {reason(cause)}.") from error
         partial.replace(self.folder / name)
+
+
+class Run(RunFolder):
+    """The folder of one of the command's runs."""
+
+    described_in = "run.json"
+
+    @property
+    def settings(self) -> Settings:
+        if self.description["settings"].keys() - {field.name for field in fields(Settings)}:
+            raise ExperimentError(f"{self.folder} was written by a newer gen-stiefel. Upgrade it.")
+        return Settings(**self.description["settings"])
+
+    @property
+    def checksum(self) -> str:
+        """A short name for the images, labels and splits that the run had."""
+        return f"{zlib.crc32(str(self.description['data']['checksums']).encode()):08x}"
+
+    def _stored_settings(self) -> Record:
+        return vars(self.settings)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2, default=str)

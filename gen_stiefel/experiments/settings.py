@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 import tyro
 
-from gen_stiefel.experiments.data import NAMED_SETS
+from gen_stiefel.experiments.data import NAMED_SETS, Dataset, Fit, load_dataset
+from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.methods import DEFAULT_METHOD, METHOD_SETTINGS, METHODS
 
@@ -88,15 +90,18 @@ class Settings:
     """Batch normalisation's momentum, in torch's convention."""
 
     train_split: str | None = None
-    """The folder, inside your own images, whose subfolders are the classes. `.` is the top."""
+    """The folder, inside your own images, whose subfolders are the classes (`.` is the top), or a
+    path with * for the class, such as '*/train'."""
     test_split: str | None = None
-    """The folder that holds those classes' test images."""
+    """The same for the test images. Name the training split to test on a fifth of it."""
     train_size: int | None = None
     """Train on this many images only."""
     validation_size: int | None = None
     """Hold this many training images out, and evaluate on them in place of the test set."""
     image_size: int | None = None
-    """Side to which your own images are scaled and centre-cropped (32)."""
+    """Side to which your own images are scaled (32)."""
+    fit: Fit = "crop"
+    """How your own images become square: crop keeps the centre, and pad keeps everything."""
     augment: Literal["none", "crop", "crop-flip"] | None = None
     """none for digits and SVHN, otherwise crop-flip."""
     standardize: bool = True
@@ -115,6 +120,8 @@ class Settings:
             "augment": "none" if named and named.shows_digits else "crop-flip",
         }
         given = {name: value for name, value in asdict(self).items() if value is not None}
+        if named and self.fit != "crop":
+            raise ExperimentError(f"--fit does not apply to --data {self.data}.")
         owners = dict.fromkeys(METHOD_SETTINGS, "method") | dict.fromkeys(_OWN_IMAGES, "data")
         for name, owner in (owners | {"width": "network"}).items():
             if name in given and name not in defaults:
@@ -124,6 +131,12 @@ class Settings:
         if not named:
             given["data"] = str(Path(self.data).expanduser().resolve())
         return replace(self, **(defaults | given))
+
+    def images(self, data_dir: Path = Path("data")) -> Dataset:
+        """The images that these resolved settings train and evaluate on."""
+        splits = self.train_split, self.test_split
+        whole = load_dataset(self.data, data_dir, self.image_size, *splits, self.fit)
+        return whole.select(self.train_size, self.validation_size)
 
     @property
     def data_name(self) -> str:
@@ -136,7 +149,7 @@ class Settings:
         chosen = {
             name: float(value) if isinstance(value, int) else value  # so that 1 and 1.0 agree
             for name, value in asdict(settings).items()
-            if value is not None
+            if value is not None and (name, value) != ("fit", "crop")  # as before it was a choice
         }
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
         parts = settings.data_name.split(".")[0][:40], self.network, self.method, f"seed{self.seed}"
@@ -162,6 +175,12 @@ class Runtime:
         _check_range("eval_every", self.eval_every)
         if self.threads is not None and self.threads < 1:
             raise ExperimentError(f"--threads must be at least 1, not {self.threads}.")
+
+    def join(self) -> World:
+        """Take the threads and the device and, under torchrun, join the other processes."""
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        return World.join(self.device)
 
 
 def flag(name: str) -> str:

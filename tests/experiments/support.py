@@ -2,7 +2,9 @@
 
 import io
 import json
+import zipfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -41,6 +43,27 @@ def write_tree(root, files):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else image_bytes(content))
     return root
+
+
+def folders(root, names):
+    """Five images in each folder, whose red value is the folder's place in `names`."""
+    files = {f"{name}/{i}.png": (k, i, 0) for k, name in enumerate(names.split()) for i in range(5)}
+    return write_tree(root, files)
+
+
+def write_zip(path, source, encode, marked=False):
+    """Zip `source`, with each name as `encode` spells it, and marked as UTF-8 or not."""
+
+    def name_and_flags(entry):
+        return encode(entry.filename), 0x800 * marked
+
+    with (
+        patch.object(zipfile.ZipInfo, "_encodeFilenameFlags", name_and_flags),
+        zipfile.ZipFile(path, "w") as archive,
+    ):
+        for file in source.rglob("*.png"):
+            archive.write(file, file.relative_to(source))
+    return path
 
 
 def read_json(path):

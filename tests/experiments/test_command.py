@@ -55,6 +55,7 @@ def test_with_no_arguments_it_learns_the_digits_and_can_be_run_again(capsys):
         ("train --device abacus", "Cannot use --device abacus"),
         ("train --threads 0", "--threads must be at least 1"),
         ("train --train-split a", "--train-split does not apply to --data digits"),
+        ("train --fit pad", "--fit does not apply to --data digits"),
         ("predict nowhere .", "nowhere is not a run folder"),
         ("predict run cat.png", "There is no cat.png"),
         ("predict run", "Name at least one image"),

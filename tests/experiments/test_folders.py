@@ -14,19 +14,13 @@ from gen_stiefel.experiments.data import load_dataset
 from gen_stiefel.experiments.data.files import open_files
 from gen_stiefel.experiments.data.pixels import decode
 from gen_stiefel.experiments.errors import ExperimentError
-from tests.experiments.support import BLUE, GREEN, RED, image_bytes, write_tree
+from tests.experiments.support import BLUE, GREEN, RED, folders, image_bytes, write_tree, write_zip
 
 TRAIN = {"train/red/1.png": RED, "train/blue/1.png": BLUE, "train/blue/2.png": BLUE}
 
 
 def load(path, size=8, **splits):
     return load_dataset(str(path), Path("unused"), size, **splits)
-
-
-def folders(root, names):
-    """Five images in each folder, whose red value is the folder's place in `names`."""
-    files = {f"{name}/{i}.png": (k, i, 0) for k, name in enumerate(names.split()) for i in range(5)}
-    return write_tree(root, files)
 
 
 def sources(split):
@@ -47,7 +41,7 @@ def test_a_folder_and_its_archives_read_alike(tmp_path, packing, capsys):
     accent = unicodedata.normalize("NFD", "Vert pâle")
     files = {
         "Train/red [b]/A 1.PNG": RED,
-        "Train/red [b]/holiday/deep.png": RED,
+        "Train/red [b]/2.png": RED,
         f"Train/{accent}/é.Bmp": image_bytes(GREEN, "BMP"),
         "VAL/vert pâle/1.png": GREEN,
         "preview.png": BLUE,
@@ -88,80 +82,64 @@ def test_without_splits_a_fifth_of_each_class_is_held_out(tmp_path):
     assert len(data.train) == 12
 
 
-@pytest.mark.parametrize(
-    ("train", "test"),
-    [
-        ("training_set", "test_set"),
-        ("seg_train/seg_train", "seg_test/seg_test"),
-        ("TrainSet", "Val data"),
-        ("train", "test1"),
-        ("train_data", "eval_data"),
-        ("x/TRAINIMGS", "x/eval"),
-        ("train/images", "valid/images"),
-        ("train", "test/test"),
-    ],
-)
-def test_splits_with_longer_names_are_not_classes(tmp_path, train, test):
-    files = {f"{train}/red/1.png": RED, f"{train}/blue/1.png": BLUE, f"{test}/blue/1.png": BLUE}
-    data = load(write_tree(tmp_path, files))
-    assert contents(data, data.train) == [("blue", BLUE), ("red", RED)]
-    assert contents(data, data.held_out) == [("blue", BLUE)]
+def splits(train=None, test=None):
+    return {"train_split": train, "test_split": test}
 
 
 @pytest.mark.parametrize(
     ("names", "given", "train", "test"),
     [
-        ("data/train/a data/train/b data/test/a data/test/b examples", {}, {0, 1}, {2, 3}),
-        ("train/a train/b val/a val/b test/test", {}, {0, 1}, {2, 3}),
-        ("train/a train/b val/a val/b test/unknown", {}, {0, 1}, {2, 3}),
-        ("train/a train/b valid/a train_aug/a train_aug/b", {}, {0, 1}, {2}),
-        ("train/a/x train/a/y train/b/x train/b/y test/a/x", {}, {0, 1, 2, 3}, {4}),
-        ("train/a/x train/a/y train/b/x train/b/y", {}, {0, 1, 2, 3}, None),
-        ("train/a train/b holdout/a holdout/b", {}, {0, 1}, {2, 3}),
-        ("training/train/a training/train/b training/val/a", {}, {0, 1}, {2}),
-        ("train/a train/b eval/a contest/a", {}, {0, 1}, {2}),
+        ("x/y/a x/y/b", {}, {0, 1}, None),
+        ("x/Training/a x/Training/b x/Testing/a", {}, {0, 1}, {2}),
         ("train/a train/b val/a valid/a", {}, {0, 1}, {2}),
-        ("train/a train/b valid/a sample/train/a sample/train/b sample/valid/a", {}, {0, 1}, {2}),
-        ("train/a train/b x/a x/b", {"test_split": "train"}, {0, 1}, None),
         ("train/a train/b test", {}, {0, 1}, None),
-        ("a/siamese a/persian b/pug b/husky", {}, {0, 1, 2, 3}, None),
-        ("a a/holiday a/home b", {}, {0, 1, 2, 3}, None),
-        ("x/a x/b y/a y/b", {"train_split": "y/"}, {2, 3}, {0, 1}),
-        ("x/a x/b y/a y/b", {"test_split": "y"}, {0, 1}, {2, 3}),
-        ("train/a train/b x/a y/b", {"test_split": "y"}, {0, 1}, {3}),
-        ("a/day a/night b/day b/night", {"train_split": "."}, {0, 1, 2, 3}, None),
-        ("a b x/a x/b", {"train_split": ".", "test_split": "x"}, {0, 1}, {2, 3}),
+        ("train/a/x train/a/y train/b/x test/a/x", splits("train"), {0, 1, 2}, {3}),
+        ("train/a train/b x/a x/b", splits(test="train"), {0, 1}, None),
+        ("train/a train/b x/a y/b", splits(test="y"), {0, 1}, {3}),
+        ("x/a x/b y/a y/b", splits("y/", "x"), {2, 3}, {0, 1}),
+        ("a/day a/night b/day b/night", splits("."), {0, 1, 2, 3}, None),
+        ("a b x/a x/b", splits(".", "x"), {0, 1}, {2, 3}),
+        ("a/train a/test b/train b/test/deep", splits("*/train", "*/test"), {0, 2}, {1, 3}),
     ],
 )
-def test_the_structure_decides_what_is_a_split(tmp_path, names, given, train, test):
+def test_usual_layouts_and_named_splits_are_read(tmp_path, names, given, train, test):
     data = load(folders(tmp_path, names), **given)
     assert (data.classes, sources(data.train)) == (["a", "b"], train)
     assert sources(data.held_out) == test if test else sources(data.held_out) <= train
 
 
 @pytest.mark.parametrize(
-    ("names", "advice"),
+    ("names", "given"),
     [
-        ("2023/a 2023/b 2024/a 2024/b", r"--train-split: 2023 \(classes a, b\) or 2024"),
-        ("set/a/day set/a/night set/b/day", r"--train-split: .* or set \(classes a, b\)"),
-        ("train1/a train1/b train2/a train2/b", "--train-split: train1"),
-        ("test/a test/b val/a val/b", "--train-split: test"),
-        ("data/a data/b examples", r"--train-split: data \(classes a, b\)"),
-        ("train_data/a train_data/b unlabelled", "--train-split: train_data"),
-        ("a b samples/a samples/b", "--train-split: samples"),
-        ("train_images test_images", "--train-split"),
-        ("trainset testset", "--train-split"),
-        ("unconstrained/a unconstrained/b latest/a latest/b", "--train-split"),
-        ("a b test test/a test/b", "--train-split: test"),
-        ("train/a train/b train_aug/a train_aug/b", "--test-split: train_aug .* or train .to hold"),
-        ("train/a train/b examples/a", "--test-split: examples"),
-        ("test/a val/a", "--train-split"),
-        ("train/a train/b x/a y/b", "--test-split: x .* or y"),
+        ("cat/train cat/test dog/train dog/test", {}),
+        ("cat/train cat/test dog/train dog/test", splits("*/train")),
+        ("bus/2020 bus/2021 train/2020 train/2021", {}),
+        ("bus train/ice train/tgv", {}),
+        ("train/a train/b masks/a masks/b", {}),
+        ("train/a train/b test/a test/b train_aug/a", {}),
+        ("train/a train/b val/a test/unknown", {}),
+        ("train/2020/a train/2021/a test/2020/a", {}),
+        ("training_data/a training_data/b unlabelled/day1", {}),
+        ("a b unlabelled", {}),
+        ("a b test", {}),
+        ("a b samples/a", {}),
+        ("train_images test_images", {}),
+        ("trainset testset", {}),
+        ("test/a val/a", {}),
+        ("x/a x/b y/a y/b", splits("x")),
+        ("x/a x/b y/a y/b", splits(test="y")),
     ],
 )
-def test_a_doubt_is_named_with_the_option_that_settles_it(tmp_path, names, advice):
-    with pytest.raises(ExperimentError, match=f"unclear .* {advice}"):
-        load(folders(tmp_path, names))
+def test_anything_else_stops_with_what_was_found_and_the_flags(tmp_path, names, given):
+    with pytest.raises(ExperimentError, match="Pass --train-split and --test-split") as stop:
+        load(folders(tmp_path, names), **given)
+    assert all(f"  {name}/ (5)" in str(stop.value) for name in names.split())
+
+
+def test_a_stop_shows_the_first_and_last_of_many_folders(tmp_path):
+    write_tree(tmp_path, {f"{name}/{i:02}/1.png": b"" for name in "xy" for i in range(50)})
+    with pytest.raises(ExperimentError, match=r"x/05/ \(1\)\n  \.\.\. 88 more\n  y/44/"):
+        load(tmp_path)
 
 
 def test_a_split_that_does_not_exist_is_named(tmp_path):
@@ -170,7 +148,7 @@ def test_a_split_that_does_not_exist_is_named(tmp_path):
 
 
 def test_a_class_may_have_train_in_its_name(tmp_path):
-    files = {f"{name}/day/{i}.png": RED for name in ("train_station", "valley") for i in range(5)}
+    files = {f"{name}/{i}.png": RED for name in ("train_station", "valley") for i in range(5)}
     assert load(write_tree(tmp_path, files)).classes == ["train_station", "valley"]
 
 
@@ -234,7 +212,7 @@ def test_exif_rotation_is_applied(side):
         (TRAIN | {"train/red/bad.jpg": b"not an image"}, "train/red/bad.jpg is corrupt"),
         (TRAIN | {"train/red/cut.png": image_bytes(RED)[:50]}, "train/red/cut.png"),
         (TRAIN | {"test/green/1.png": GREEN, "test/red/1.png": RED}, "'green' has test images but"),
-        (TRAIN | {"test/reds/1.png": RED, "test/blues/1.png": BLUE}, "'blues' has test images but"),
+        (TRAIN | {"test/reds/1.png": RED, "test/blues/1.png": BLUE}, "'blues', 'reds' has test"),
         ({"1.png": RED, "2.png": BLUE}, "at least two class folders"),
         ({"notes.txt": b""}, "Found 0 images"),
     ],
@@ -254,7 +232,9 @@ def test_a_truncated_archive_is_named(tmp_path, packing):
         load(archive)
 
 
-@pytest.mark.parametrize("rest", [b"", bytes(512), bytes(20_000), b"x" * 2048], ids=len)
+@pytest.mark.parametrize(
+    "rest", [b"", bytes(512), bytes(20_000), bytes(2**21), b"x" * 2048], ids=len
+)
 def test_a_tar_that_stops_at_a_header_is_refused(tmp_path, rest):
     archive = Path(shutil.make_archive(tmp_path / "set", "tar", folders(tmp_path / "x", "a b c")))
     with tarfile.open(archive) as tar:
@@ -270,6 +250,41 @@ def test_a_tar_of_any_length_is_taken_whole(tmp_path):
         write_tree(tmp_path / "x", {"notes.txt": bytes(512 * blocks)})
         with open_files(Path(shutil.make_archive("set", "tar", "x"))) as files:
             assert sorted(files.images()) == sorted(TRAIN)
+
+
+@pytest.mark.parametrize("blocks", [1, 128, 2048])
+def test_a_tar_of_any_blocking_factor_is_read(tmp_path, monkeypatch, blocks):
+    with monkeypatch.context() as patch:
+        patch.setattr(tarfile, "RECORDSIZE", 512 * blocks)
+        archive = Path(shutil.make_archive("set", "tar", write_tree(tmp_path / "x", TRAIN)))
+    assert archive.stat().st_size % (512 * blocks) == 0
+    assert load(archive).classes == ["blue", "red"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "form", "name"), [("utf-8", "NFD", "猫"), ("cp437", "NFC", "über")]
+)
+def test_zips_from_macos_and_windows_keep_their_names(tmp_path, encoding, form, name):
+    source = folders(tmp_path / "x", f"café {name}")
+    write_zip("set.zip", source, lambda path: unicodedata.normalize(form, path).encode(encoding))
+    assert load("set.zip").classes == ["café", name]
+
+
+def test_every_corrupt_image_is_named(tmp_path):
+    corrupt = {f"train/red/bad{i}.png": b"junk" for i in range(5)}
+    with pytest.raises(ExperimentError, match="5 image") as stop:
+        load(write_tree(tmp_path, TRAIN | corrupt))
+    assert all(name in str(stop.value) for name in corrupt)
+
+
+def test_padding_keeps_the_ends_that_cropping_drops():
+    wide = np.zeros((16, 64, 3), np.uint8)
+    wide[:, :8] = RED
+    expected = np.full((8, 8, 3), 255, np.uint8)
+    expected[3:5] = wide[::8, ::8]
+    np.testing.assert_array_equal(decode(image_bytes(wide), 8, fit="pad"), expected)
+    assert not decode(image_bytes(wide), 8).any()
+    assert (decode(image_bytes(np.zeros((1, 999), np.uint8)), 8, fit="pad") == 0).sum() == 8 * 3
 
 
 def test_an_error_without_a_message_still_gets_a_reason(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from gen_stiefel.experiments.distributed import World
-from gen_stiefel.experiments.learner import Learner
+from gen_stiefel.experiments.method_learner import MethodLearner
 from gen_stiefel.experiments.networks import build_network
 from tests.experiments.support import tiny
 
@@ -19,7 +19,7 @@ def learner(steps=20, compile=False, **changes):
     torch.manual_seed(0)
     settings = tiny(**changes).resolved()
     model = build_network(settings, 1, 10)
-    return Learner(model, settings, steps, World(torch.device("cpu")), compile)
+    return MethodLearner(model, settings, steps, World(torch.device("cpu")), compile)
 
 
 def weights_after_steps(**changes):

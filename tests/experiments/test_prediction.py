@@ -15,7 +15,7 @@ from gen_stiefel.experiments.errors import ExperimentError, UnreadableImage
 from gen_stiefel.experiments.prediction import predict
 from gen_stiefel.experiments.runs import Run
 from gen_stiefel.experiments.training import train
-from tests.experiments.support import CPU, FORMATS, RED, image_bytes, tiny, write_tree
+from tests.experiments.support import BLUE, CPU, FORMATS, RED, image_bytes, tiny, write_tree
 
 RUN = FORMATS[0] / "finished"
 
@@ -40,6 +40,18 @@ def test_a_fresh_process_gives_the_predictions_that_the_run_scored():
     chances = [float(row["probability"]) for row in rows]
     losses = [-math.log(p if hit else 1 - p) for p, hit in zip(chances, right, strict=True)]
     assert sum(losses) / 50 == pytest.approx(result["test_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("fit", "error"), [("crop", 0.5), ("pad", 0.0)])
+def test_a_run_that_pads_sees_the_ends_of_wide_images_and_so_do_its_predictions(fit, error):
+    for name, colour in {"red": RED, "blue": BLUE}.items():
+        wide = np.zeros((12, 36, 3), np.uint8)
+        wide[:, :9] = colour
+        write_tree("set", {f"{name}/{i}.png": image_bytes(wide) for i in range(20)})
+    settings = tiny(data="set", train_size=None, image_size=12, epochs=10, augment="none", fit=fit)
+    assert train(settings, Path("run"), CPU)["test_error"] == error
+    wrong = [p.label != Path(p.path).parent.name for p in predict("run", "set")]
+    assert sum(wrong) / 40 == error
 
 
 @pytest.mark.parametrize("fixture", FORMATS, ids=lambda folder: folder.name)

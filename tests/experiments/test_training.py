@@ -20,10 +20,12 @@ from tests.experiments.support import (
     FORMATS,
     RED,
     assert_same_run,
+    folders,
     read_json,
     score_export,
     tiny,
     write_tree,
+    write_zip,
 )
 
 OUT = Path("run")
@@ -132,7 +134,7 @@ def test_a_run_of_ten_steps_is_scored_and_exported_with_sound_statistics():
 
 
 def test_how_often_a_short_run_is_scored_leaves_no_trace_in_it(monkeypatch):
-    monkeypatch.setattr("gen_stiefel.experiments.training._SETTLED", 1)  # reached in epoch 3
+    monkeypatch.setattr("gen_stiefel.experiments.trainer._SETTLED", 1)  # reached in epoch 3
     for every in (0, 1):
         train(tiny(epochs=3), Path(str(every)), replace(CPU, eval_every=every))
     torch.testing.assert_close(torch.load("0/model.pt"), torch.load("1/model.pt"), rtol=0, atol=0)
@@ -154,7 +156,7 @@ def test_the_exported_model_is_plain_and_has_the_reported_error():
 def test_the_folder_holds_settings_versions_metrics_and_events():
     train(tiny(epochs=5, validation_size=50), OUT, replace(CPU, eval_every=2))
     description, metrics = read_json(OUT / "run.json"), read_json(OUT / "metrics.json")
-    assert (description["format"], description["settings"]["epochs"]) == (2, 5)
+    assert (description["format"], description["settings"]["epochs"]) == (3, 5)
     assert description["versions"]["torch"] in torch.__version__
     assert [m["epoch"] for m in metrics if m.get("validation_images") == 50] == [2, 4, 5]
     assert "test" not in json.dumps([metrics, read_json(OUT / "result.json")])
@@ -190,7 +192,7 @@ def test_a_run_is_not_taken_for_one_on_other_images(has_ended, renames):
     settings = tiny(data="set", train_size=None, image_size=8)
     train(settings, OUT, CPU) if has_ended else interrupted(settings, at_step=1)
     Path("set/b").rename("set/c") if renames else write_tree("set", {"a/0.png": BLUE})
-    with pytest.raises(ExperimentError, match="images have changed"):
+    with pytest.raises(ExperimentError, match="data have changed"):
         train(settings, OUT, CPU)
 
 
@@ -216,6 +218,50 @@ def test_a_folder_of_each_format_resumes(fixture):
     assert result["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-3)
 
 
+def make_format_2(folder):
+    description = read_json(folder / "run.json")
+    del description["settings"]["fit"]
+    description["settings"] |= {"train_split": None, "test_split": None}
+    Run(folder).write_json("run.json", description | {"format": 2})
+
+
+@pytest.mark.parametrize(
+    ("names", "train_split", "test_split"),
+    [
+        ("training_set/a training_set/b test_set/a test_set/b", "training_set", "test_set"),
+        ("train/a train/b holdout/a holdout/b", "train", "holdout"),
+        ("a/siamese a/persian b/pug b/husky", ".", "."),
+    ],
+)
+def test_a_run_whose_layout_was_guessed_resumes_by_the_same_command(names, train_split, test_split):
+    settings = tiny(data=str(folders(Path("set"), names)), train_size=None, image_size=8)
+    named = replace(settings, train_split=train_split, test_split=test_split)
+    train(named, Path("straight"), CPU)
+    interrupted(named, at_step=1)
+    make_format_2(OUT)
+    for _ in range(2):
+        train(settings, OUT, CPU)
+    assert_same_run(OUT, Path("straight"))
+    write_tree("set", {f"{names.split()[0]}/0.png": BLUE})
+    with pytest.raises(ExperimentError, match="unclear"):
+        train(settings, OUT, CPU)
+
+
+def test_a_run_on_misspelt_zip_names_resumes():
+    source = folders(Path("set"), "猫 é")
+    settings = tiny(data="set.zip", train_size=None, image_size=8)
+    write_zip("set.zip", source, lambda name: name.encode().decode("cp437").encode(), marked=True)
+    interrupted(settings, at_step=1)
+    make_format_2(OUT)
+    write_zip("set.zip", source, str.encode)
+    assert train(settings, OUT, CPU)["epoch"] == 2
+
+
+def test_folder_names_are_those_of_earlier_releases():
+    assert Settings().folder_name() == "digits_small_cayley-muon_seed0_fb70973e"
+    assert len({Settings(".", fit=fit).folder_name() for fit in ("crop", "pad")}) == 2
+
+
 def test_a_run_of_the_former_default_method_says_how_to_resume_it():
     shutil.copytree(FORMATS[0] / "interrupted", OUT)
     with pytest.raises(ExperimentError, match="pass --method cayley-sgd-joint"):
@@ -223,7 +269,7 @@ def test_a_run_of_the_former_default_method_says_how_to_resume_it():
 
 
 def test_a_folder_from_a_later_release_is_refused():
-    write_tree(OUT, {"run.json": b'{"format": 3, "settings": {}}'})
+    write_tree(OUT, {"run.json": b'{"format": 4, "settings": {}}'})
     with pytest.raises(ExperimentError, match="newer gen-stiefel"):
         train(tiny(), OUT, CPU)
 

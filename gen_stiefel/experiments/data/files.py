@@ -1,16 +1,13 @@
 """The files of a folder or an archive, and which of them are the user's images."""
 
-import lzma
 import os
 import posixpath
 import re
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from gzip import BadGzipFile
 from pathlib import Path
 from typing import IO, cast
 
@@ -22,7 +19,7 @@ REPORT_PAGE, REPORT_HEADING = "report.md", "# Report of gen-stiefel runs"
 IMAGE_NAME = re.compile(r"(?i)\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe?g|png|p[bgnp]m|tiff?|webp)\Z")
 _LITTER = re.compile(r"(^|/)(\.|__MACOSX|@eaDir|\$RECYCLE\.BIN)")
 _PLOT = re.compile(r"(errors|curves|figure)-\d+\.png\Z")
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, BadGzipFile, EOFError, lzma.LZMAError, zlib.error)
+_TAR_PADDINGS = range(tarfile.BLOCKSIZE, 2**20 + 1, tarfile.BLOCKSIZE)  # up to `tar -b 2048`
 
 
 @dataclass(frozen=True)
@@ -47,17 +44,17 @@ class Files:
 
 
 @contextmanager
-def open_files(source: Path) -> Iterator[Files]:
+def open_files(source: Path, zip_names: str = "utf-8") -> Iterator[Files]:
     """The files under a folder, or in a zip or tar archive, which is never unpacked to disk."""
     with ExitStack() as stack:
         try:
             if source.is_dir():
                 files = Files(list(_walk(source)), lambda path: (source / path).read_bytes())
             elif source.suffix.lower() == ".zip":
-                files = _zip_files(stack.enter_context(zipfile.ZipFile(source)))
+                files = _zip_files(stack.enter_context(_open_zip(source, zip_names)))
             else:
                 files = _tar_files(stack.enter_context(tarfile.open(source)))
-        except _DAMAGE as error:
+        except Exception as error:  # each kind of compression raises its own
             why = reason(error).rstrip(":")
             raise ExperimentError(
                 f"{source} is not a folder or an intact zip or tar file: {why}."
@@ -75,6 +72,14 @@ def _walk(folder: Path, prefix: str = "", above: Collection[Path] = ()) -> Itera
                 yield from _walk(folder / name, f"{prefix}{name}/", {*above, real})
 
 
+def _open_zip(source: Path, encoding: str) -> zipfile.ZipFile:
+    """macOS writes names in UTF-8 without saying so, and Windows in the format's own code page."""
+    try:
+        return zipfile.ZipFile(source, metadata_encoding=encoding)
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(source)
+
+
 def _zip_files(archive: zipfile.ZipFile) -> Files:
     entries = {_tidy(entry.filename): entry for entry in archive.infolist() if not entry.is_dir()}
     return Files(entries, lambda path: archive.read(entries[path]))
@@ -83,10 +88,10 @@ def _zip_files(archive: zipfile.ZipFile) -> Files:
 def _tar_files(tar: tarfile.TarFile) -> Files:
     members = {_tidy(member.name): member for member in tar if not member.isdir()}
     # tarfile takes any missing, blank or broken header for the end. A true end has a second blank
-    # block, and at most a record of padding. Reading it also checks a compressed file's sum.
-    rest = cast("IO[bytes]", tar.fileobj).read(tarfile.RECORDSIZE + 1)
-    if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= tarfile.RECORDSIZE:
-        raise tarfile.ReadError("it stops early, or has over 10 kB of padding")
+    # block, and blank padding up to a record. Reading it also checks a compressed file's sum.
+    rest = cast("IO[bytes]", tar.fileobj).read(_TAR_PADDINGS.stop)
+    if any(rest) or len(rest) not in _TAR_PADDINGS:
+        raise tarfile.ReadError("it stops early, or has over 1 MiB of padding")
     return Files(members, lambda path: cast("IO[bytes]", tar.extractfile(members[path])).read())
 
 

@@ -1,65 +1,71 @@
 """Users' own images: one folder a class, with or without the folders of splits above."""
 
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
-from pathlib import PurePosixPath as Folder
-from unicodedata import normalize
 
 from gen_stiefel.experiments.console import console
-from gen_stiefel.experiments.data.files import open_files
-from gen_stiefel.experiments.data.pixels import read_splits
+from gen_stiefel.experiments.data.files import Files, open_files
+from gen_stiefel.experiments.data.layout import Layout, as_folder
+from gen_stiefel.experiments.data.pixels import Fit, read_splits
 from gen_stiefel.experiments.data.splits import Dataset
-from gen_stiefel.experiments.data.structure import Structure
-from gen_stiefel.experiments.errors import ExperimentError
+from gen_stiefel.experiments.errors import ExperimentError, some
+
+_MOST_READINGS = 12  # each decodes every image
 
 
-def load_class_folders(
-    source: Path, size: int, train_split: str | None = None, test_split: str | None = None
-) -> Dataset:
-    """Read `[<split>/]<class>/**/<image>` from a folder or an archive."""
+def load_class_folders(source: Path, size: int, fit: Fit, *splits: str | None) -> Dataset:
+    """Read a folder or an archive, with the training and test `splits` that the user named."""
     with open_files(source) as files:
-        images, homes = files.images(), defaultdict(list)
-        for path in images:
-            homes[_folder(path.rpartition("/")[0])].append(path)
-        train, test = _splits(Structure(homes), train_split, test_split)
-        held_out = _classes_in(test, homes) if test else {}
-        training = {p: name for p, name in _classes_in(train, homes).items() if p not in held_out}
-        if len(classes := sorted(set(training.values()))) < 2:
-            raise ExperimentError(
-                f"{source} needs images in at least two class folders, as CLASS/IMAGE or "
-                f"train/CLASS/IMAGE. Found {len(images):,} images, and classes {classes}."
+        return _read(files, size, fit, *splits)
+
+
+def every_reading(
+    source: Path, size: int, classes: list[str], *splits: str | None
+) -> Iterator[Dataset]:
+    """The ways to read `source` that have these classes, with the likeliest first."""
+    known = {name.casefold() for name in classes}
+    for zip_names in ("utf-8", "cp437")[: 1 + (source.suffix.lower() == ".zip")]:
+        with open_files(source, zip_names) as files:
+            layout = Layout(files.images())
+            above = sorted({folder for home in layout.homes for folder in home.parents})
+            found = {str(folder): set(layout.members(folder).values()) for folder in above}
+            trains = [name for name in found if found[name] >= set(classes)]
+            tests = [name for name in found if {c.casefold() for c in found[name]} <= known]
+            trains.sort(key=lambda name: "train" not in name.lower())
+            tests.sort(key=lambda name: ("test" not in name.lower(), "val" not in name.lower()))
+            choices = (
+                [str(as_folder(given))] if given else options
+                for given, options in zip(splits, (trains, tests), strict=True)
             )
-        console.print(f"Training split: {source / train}. Test split: {test or 'a fifth of it'}")
-        if unused := sorted(set(images).difference(training, held_out)):
-            console.print(f"Not in the splits used: {len(unused):,} image(s), such as {unused[0]}")
-        splits = read_splits(files, size, *(_labels(s, classes) for s in (training, held_out) if s))
-    if not test:
-        return Dataset.from_unsplit(splits[0], classes)
-    return Dataset(splits[0], splits[1], classes)
+            for pair in islice(product(*choices), _MOST_READINGS):
+                with suppress(ExperimentError):
+                    yield _read(files, size, "crop", *pair)
 
 
-def _splits(structure: Structure, *given: str | None) -> tuple[Folder, Folder | None]:
-    train, test = (_folder(name) if name else None for name in given)
-    if unknown := {train, test} - {None, *structure.subfolders}:
-        raise ExperimentError(f"Inside --data, {unknown.pop()} has no class folders with images.")
-    train = train or structure.training_split(test)
-    test = test or structure.test_split(train)
-    return train, None if test == train else test
-
-
-def _folder(name: str) -> Folder:
-    return Folder(normalize("NFC", name))  # macOS spells accents differently
-
-
-def _classes_in(split: Folder, homes: dict[Folder, list[str]]) -> dict[str, str]:
-    names = {home: home.parts[len(split.parts)] for home in homes if split in home.parents}
-    return {path: name for home, name in names.items() for path in homes[home]}
-
-
-def _labels(split: dict[str, str], classes: list[str]) -> dict[str, int]:
-    """Each image's label. Letter case matters only where it tells two classes apart."""
+def _read(files: Files, size: int, fit: Fit, *given: str | None) -> Dataset:
+    layout = Layout(images := files.images())
+    train, test = layout.splits(*given)
+    held_out = layout.members(test) if test != train else {}
+    training = {path: name for path, name in layout.members(train).items() if path not in held_out}
+    if len(classes := sorted(set(training.values()))) < 2:
+        raise ExperimentError(
+            "--data needs images in at least two class folders, as CLASS/IMAGE or "
+            f"train/CLASS/IMAGE. Found {len(images):,} images, and classes {classes}."
+        )
+    # Letter case matters only where it tells two classes apart.
     exact = {name: label for label, name in enumerate(classes)}
     caseless = {name.casefold(): label for name, label in exact.items()}
-    if unknown := sorted(name for name in set(split.values()) if name.casefold() not in caseless):
-        raise ExperimentError(f"The class {unknown[0]!r} has test images but no training images.")
-    return {path: exact.get(name, caseless[name.casefold()]) for path, name in split.items()}
+    if unknown := sorted({repr(c) for c in held_out.values() if c.casefold() not in caseless}):
+        raise layout.doubt(f"The class {some(unknown)} has test images but no training images.")
+    labels = [
+        {path: exact.get(name, caseless[name.casefold()]) for path, name in split.items()}
+        for split in (training, held_out)
+        if split
+    ]
+    console.print(f"Training split: {train}/. Test split: {test if held_out else 'a fifth of it'}")
+    if unused := sorted(set(images).difference(training, held_out)):
+        console.print(f"Not in the splits used: {len(unused):,} image(s), such as {unused[0]}")
+    first, *others = read_splits(files, size, *labels, fit=fit)
+    return Dataset(first, others[0], classes) if others else Dataset.from_unsplit(first, classes)
