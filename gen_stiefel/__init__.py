@@ -1,6 +1,6 @@
 """Generalized Stiefel, sphere and Grassmann manifolds for geoopt, with fast Cayley optimizers."""
 
-from gen_stiefel import optim
+from gen_stiefel import nn, optim
 from gen_stiefel.layers import guard
 from gen_stiefel.layers.convert import constrain, project_, release
 from gen_stiefel.layers.measures import constraint_error, overlap_condition, overlap_matrix
@@ -14,6 +14,7 @@ from gen_stiefel.manifolds import (
     Grassmann,
     Sphere,
 )
+from gen_stiefel.nn.lipschitz import lipschitz_bound
 from gen_stiefel.overlaps.kronecker import Kronecker
 from gen_stiefel.overlaps.operator import Operator
 from gen_stiefel.solver import Solution, minimize
@@ -31,7 +32,9 @@ __all__ = [
     "View",
     "constrain",
     "constraint_error",
+    "lipschitz_bound",
     "minimize",
+    "nn",
     "optim",
     "orthogonality_penalty",
     "overlap_condition",

@@ -25,6 +25,7 @@ LAYERS = [
     "optim",
     "solver",
     "layers",
+    "nn",
     "testing",
     "experiments",
 ]
@@ -94,7 +95,15 @@ def test_only_the_backend_knows_of_devices(layer):
 
 @pytest.mark.parametrize(
     "module",
-    ["manifolds.stiefel", "manifolds.sphere", "optim.sgd", "solver.descent", "layers.convert"],
+    [
+        "manifolds.stiefel",
+        "manifolds.sphere",
+        "optim.sgd",
+        "solver.descent",
+        "layers.convert",
+        "nn.orthogonal",
+        "nn.lipschitz",
+    ],
 )
 def test_docstring_examples(module):
     module = importlib.import_module(f"gen_stiefel.{module}")
