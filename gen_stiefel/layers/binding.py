@@ -108,13 +108,13 @@ def manifolds_of(layer: nn.Module) -> dict[str, WeightManifold]:
     return getattr(layer._parameters, "manifolds", {})
 
 
-def constrained_weights(model: nn.Module) -> Iterator[Constrained]:
+def constrained_weights(model: nn.Module, sound_only: bool = True) -> Iterator[Constrained]:
     """Yield each weight that `constrain` took, once, when it is known to be sound."""
     seen = set()
     for path, layer in model.named_modules():
         for name, manifold in manifolds_of(layer).items():
             weight = layer._parameters.get(name)
-            if weight is None or not fits(weight, manifold):
+            if weight is None or (sound_only and not fits(weight, manifold)):
                 raise lost_weight(manifold)
             if id(manifold) not in seen:
                 seen.add(id(manifold))

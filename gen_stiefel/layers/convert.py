@@ -86,10 +86,10 @@ def constrain(
     learnable = overlap if isinstance(overlap, str) and overlap in LEARNABLE else None
     if learnable:
         require_room(learnable, [(w.param, layout) for w, layout in selection.taken.values()])
-    # Layers share one fixed S, which is then stored and factored once.
     fixed = as_overlap(None if isinstance(overlap, str) else overlap)
+    copies = iter(fixed.copies(len(selection.taken)))
     plans = [
-        _Plan(name, weight, _manifold(manifold, name, weight, layout, learnable or fixed))
+        _Plan(name, weight, _manifold(manifold, name, weight, layout, learnable or next(copies)))
         for name, (weight, layout) in selection.taken.items()
     ]
     if checkpoint is not None or init in (None, "keep"):
@@ -105,8 +105,6 @@ def constrain(
     )
     for plan in plans:
         plan.carry_out()
-        if fixed.tensors and plan is not plans[0]:
-            plan.manifold.borrow_overlap()
     return Report(
         manifold=repr(plans[0].manifold).removesuffix(" manifold"),
         overlap=learnable or fixed.kind,

@@ -1,9 +1,12 @@
 """Stopping any optimizer that would train a constrained weight as if it were not.
 
 One global hook notes the points that a step has left off their manifolds. The other refuses the
-next step if nothing has brought them back. Our own optimizers need neither.
+next step if nothing has brought them back. Our own optimizers need neither, but no optimizer may
+start on weights that have been flattened.
 """
 
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +21,7 @@ from torch.optim.optimizer import (
 )
 
 from gen_stiefel.backend.precision import is_double
-from gen_stiefel.layers.binding import fits, lost_weight, values_of
+from gen_stiefel.layers.binding import constrained_weights, fits, lost_weight, values_of
 from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
 from gen_stiefel.optim.search import is_overlap_group
@@ -38,11 +41,40 @@ class _Watch:
 
 
 _WATCHES: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
+_STARTED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def install() -> None:
+    register_optimizer_step_pre_hook(_before_first_step)
     register_optimizer_step_pre_hook(_as_hook(_before_step))
     register_optimizer_step_post_hook(_as_hook(_after_step))
+
+
+def _before_first_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or optimizer in _STARTED:
+        return
+    params = {param for group in optimizer.param_groups for param in group["params"]}
+    if (engine := _calling_deepspeed_engine()) is not None:
+        for name, _, weight, _ in constrained_weights(engine.module, sound_only=False):
+            if weight.requires_grad and weight not in params:
+                raise RuntimeError(
+                    f"DeepSpeed steps a flat copy of constrained layer {name!r}, on which no "
+                    "constraint can be kept. Shard with FSDP2 (fully_shard) instead, or call "
+                    "gen_stiefel.release first."
+                )
+    for param in params:
+        manifold = getattr(param, "manifold", None)
+        if isinstance(manifold, WeightManifold) and not fits(param, manifold):
+            raise lost_weight(manifold)
+    _STARTED.add(optimizer)
+
+
+def _calling_deepspeed_engine() -> Any:
+    """The optimizer that DeepSpeed steps holds nothing that leads back to the model."""
+    if engine_type := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        return next((caller for caller in callers if isinstance(caller, engine_type)), None)
+    return None
 
 
 def _as_hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
@@ -65,9 +97,7 @@ def _before_step(optimizer: Optimizer) -> None:
     watch.had_gradient = {}
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if isinstance(manifold := getattr(param, "manifold", None), WeightManifold):
-                if not fits(param, manifold):
-                    raise lost_weight(manifold)
+            if isinstance(getattr(param, "manifold", None), WeightManifold):
                 watch.had_gradient[param] = param.grad is not None
             elif is_part_of_overlap(param):
                 param.grad, param.requires_grad = None, False

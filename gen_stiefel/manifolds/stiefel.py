@@ -16,7 +16,7 @@ from gen_stiefel.manifolds.layout import Layout
 from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.overlaps import as_overlap
 from gen_stiefel.overlaps.learned import LearnedOverlap
-from gen_stiefel.overlaps.stored import Borrowed, Overlap
+from gen_stiefel.overlaps.stored import Overlap
 
 Retraction = Literal["cayley", "polar", "qr"]
 
@@ -49,13 +49,7 @@ class FrameManifold(WeightManifold):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "S":
             name, value = "overlap", self._replacement(value)
-            self.__dict__.pop("overlap", None)
         super().__setattr__(name, value)
-
-    def borrow_overlap(self) -> None:
-        """Leave the overlap's parameters to another manifold that shares them."""
-        overlap = self.overlap
-        self._modules["overlap"], self.__dict__["overlap"] = Borrowed(overlap), overlap
 
     def _replacement(self, S: Any) -> Overlap:
         if isinstance(self.overlap, LearnedOverlap):

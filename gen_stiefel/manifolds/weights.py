@@ -1,12 +1,18 @@
 """What a manifold needs to hold a weight: a kept Gram matrix, and its parts."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from gen_stiefel.backend.precision import full_precision, widen
 from gen_stiefel.manifolds.base import ConstraintManifold
+from gen_stiefel.manifolds.layout import Layout
+
+type Part = tuple[Callable[[Tensor], Tensor], WeightManifold]
 
 
 class WeightManifold(ConstraintManifold):
@@ -15,12 +21,54 @@ class WeightManifold(ConstraintManifold):
     Real checkpoints have dead filters, so nothing inverts P.
     """
 
-    kept_gram: Tensor | None = None
+    def __init__(self, layout: Layout | None) -> None:
+        super().__init__(layout)
+        self.kept_gram = None
 
     @property
-    def parts(self) -> Sequence[tuple[Callable[[Tensor], Tensor], WeightManifold]]:
+    def parts(self) -> Sequence[Part]:
         """The pieces that step apart: a view of any weight-shaped tensor, and its manifold."""
-        return [(_all_of, self)]
+        return [(all_of, self)]
+
+    @cached_property
+    def kept_gram(self) -> Tensor | None:
+        """What XᴴSX stays equal to, if not to I. Reading it may take it from the weight."""
+        with torch.inference_mode(False), torch.no_grad():
+            if (weight := self._read_weight()) is None:
+                raise RuntimeError(f"{self.layer_name!r} has no values: fill the model first")
+            return self.gram(weight)
+
+    @property
+    def keeps_gram(self) -> bool:
+        """Whether there is a `kept_gram`, or will be."""
+        return self.awaits_gram or self.kept_gram is not None
+
+    @property
+    def awaits_gram(self) -> bool:
+        return "kept_gram" not in self.__dict__
+
+    def keep_gram_of(self, read_weight: Callable[[], Tensor | None]) -> None:
+        """Keep the Gram matrix that the weight has when that is first asked for.
+
+        Until then it costs no memory, and the weight may still be sharded, filled or loaded.
+        """
+        self.__dict__.pop("kept_gram", None)
+        self._read_weight = read_weight
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, such as an average, keeps what the original does, whatever is written to it.
+        if self.awaits_gram and self._read_weight() is not None:
+            _ = self.kept_gram
+        return {k: v for k, v in super().__getstate__().items() if k != "_read_weight"}
+
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        # Tensor parallelism takes every module inside a layer for a layer. So a manifold shows
+        # itself only when it has an S to be saved and moved.
+        inside = list(super().named_modules(memo, prefix, remove_duplicate))
+        if not prefix or any(module._parameters for _, module in inside):
+            yield from inside
 
     @abstractmethod
     def gram(self, x: Tensor) -> Tensor:
@@ -54,7 +102,7 @@ class WeightManifold(ConstraintManifold):
             return self.constraint_error(x).max()
         gram = widen(self.gram(x))
         kept = widen(self.kept_gram).to(gram.device)
-        return (gram - kept).abs().max() / kept.abs().max()
+        return (gram - kept).abs().max() / kept.abs().max().clamp_min(1e-30)
 
     def nearest_weight(self, x: Tensor) -> Tensor:
         """Return the nearest weight that satisfies the constraint."""
@@ -71,7 +119,7 @@ class WeightManifold(ConstraintManifold):
     def _map_to_many(
         self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
     ) -> Sequence[Tensor]:
-        if self.kept_gram is not None:
+        if self.keeps_gram:
             raise TypeError(
                 f'{self.layer_name!r} keeps its Gram matrix (init="keep"), which geoopt\'s '
                 "optimizers and manifold methods cannot do. Use one from gen_stiefel.optim."
@@ -79,5 +127,5 @@ class WeightManifold(ConstraintManifold):
         return super()._map_to_many(formula, *tensors)
 
 
-def _all_of(weight: Tensor) -> Tensor:
+def all_of(weight: Tensor) -> Tensor:
     return weight

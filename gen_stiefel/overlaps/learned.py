@@ -1,14 +1,14 @@
 """What the learnable forms share: S = RᴴR, with R made of free factors that start at I."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from gen_stiefel.backend.device import largest
 from gen_stiefel.backend.products import minus_identity, probes
-from gen_stiefel.backend.sharding import whole
+from gen_stiefel.backend.sharding import whole, write_
 from gen_stiefel.geometry.metric import Factored
 from gen_stiefel.overlaps.stored import Overlap
 
@@ -68,7 +68,18 @@ class LearnedOverlap(Overlap):
     def reset_parameters(self) -> None:
         """Go back to S = I."""
         for factor in self.tensors:
-            (factor.zero_().diagonal() if factor.dim() == 2 else factor).fill_(1)
+            ones = torch.ones(len(factor), dtype=factor.dtype, device=factor.device)
+            write_(factor, ones.diag() if factor.dim() == 2 else ones)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Overlap:
+        had_no_values = self.tensors[0].is_meta
+        super()._apply(fn, recurse)
+        if had_no_values:
+            self.reset_parameters()
+        return self
+
+    def _may_go_to(self, tensor: Tensor, device: torch.device) -> bool:
+        return device.type == "meta" or super()._may_go_to(tensor, device)
 
     def is_identity(self) -> bool:
         """Whether R is still as it began. This waits for the device."""

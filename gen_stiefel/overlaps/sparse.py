@@ -42,6 +42,7 @@ class CompressedRows(Implicit):
 
 class FixedSparse(Overlap):
     kind, parts = "fixed_sparse", ("values", "columns", "row_starts")
+    can_stack = False
 
     def __init__(self, S: Any) -> None:
         values, *indices = _checked(S)

@@ -1,5 +1,6 @@
 """What every form of S shares: its tensors in a state dict, and a factorisation kept current."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from gen_stiefel.backend.batching import stacked
 from gen_stiefel.backend.device import Flag, all_hold, same_values
-from gen_stiefel.backend.precision import DTYPES, has_double, is_double, widen
+from gen_stiefel.backend.precision import DTYPES, has_double, is_double, is_half, widen
 from gen_stiefel.backend.products import probes
 from gen_stiefel.backend.sharding import whole
 from gen_stiefel.backend.tagging import TaggedParameters
@@ -31,6 +32,22 @@ class _OverlapParameters(TaggedParameters):
         param.__dict__["is_part_of_overlap"] = True
 
 
+class _VersionSlot(dict[str, Any]):
+    """Stands in for `_buffers`, since accelerate loads a key only into a parameter or a buffer.
+
+    It holds nothing, because DDP would send a real buffer at every step.
+    """
+
+    def __contains__(self, name: object) -> bool:
+        return name == "format_version" or super().__contains__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name != "format_version":
+            super().__setitem__(name, value)
+        elif fault := _version_fault(value, "an overlap"):
+            raise RuntimeError(fault)
+
+
 def is_part_of_overlap(param: Tensor) -> bool:
     """Whether this holds an S, which no optimizer may move as if it were a plain parameter."""
     return "is_part_of_overlap" in param.__dict__
@@ -44,7 +61,8 @@ class Overlap(nn.Module):
 
     kind: ClassVar[str]
     parts: ClassVar[tuple[str, ...]] = ()  # each is stored as f"{kind}_{part}"
-    format_version = FORMAT_VERSION  # torch.distributed.checkpoint looks each key up by name
+    can_stack: ClassVar[bool] = True  # whether `build` takes tensors with a leading dimension
+    _family: object = None  # what `copies` have in common
 
     def __init_subclass__(cls) -> None:
         _KIND_OF_KEY.update({f"{cls.kind}_{part}": cls.kind for part in cls.parts})
@@ -53,9 +71,9 @@ class Overlap(nn.Module):
         super().__init__()
         self.n = n
         self._parameters = _OverlapParameters()
+        self._buffers = _VersionSlot()
         for part, tensor in zip(self.parts, tensors, strict=True):
-            frozen = nn.Parameter(tensor, requires_grad=False)
-            self.register_parameter(f"{self.kind}_{part}", frozen)
+            self._parameters[f"{self.kind}_{part}"] = nn.Parameter(tensor, requires_grad=False)
         self._cache: dict[tuple[torch.dtype, torch.device], _Factorisation] = {}
 
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> Metric:
@@ -74,7 +92,20 @@ class Overlap(nn.Module):
     @property
     def stacking_key(self) -> Hashable:
         """What the overlaps of points must share for those to be stepped as one batch."""
-        return self
+        return self._family or self
+
+    @property
+    def format_version(self) -> Tensor:
+        """Is saved beside the tensors, and loaders look each key up by its name."""
+        return torch.tensor(FORMAT_VERSION, device="cpu")
+
+    def copies(self, count: int) -> list[Overlap]:
+        """Return one for each of `count` layers, which can then load or replace theirs alone."""
+        copies = [copy.deepcopy(self) if self.tensors else self for _ in range(count)]
+        family = object() if self.can_stack and self.tensors else None
+        for overlap in copies:
+            overlap._family = family
+        return copies
 
     def metric(self, like: Tensor) -> Metric:
         """Return S at its present values, which are factored again only if they have changed."""
@@ -97,6 +128,11 @@ class Overlap(nn.Module):
             last = self._cache.get((like.dtype, like.device))
             if last and last.is_learning == is_learning and _alike(last.sources, present):
                 return last.metric, list(map(same_values, last.sources, present, strict=True))
+            if any(is_half(tensor.dtype) for tensor in present):
+                raise RuntimeError(
+                    "S was rounded to half precision by whatever loaded the model. Load it with no "
+                    "dtype, and then cast it with model.to, which leaves S whole."
+                )
             if any(tensor.is_complex() for tensor in present) and not like.is_complex():
                 raise TypeError(f"S is complex, so points must be complex too, not {like.dtype}")
             sources = [tensor.clone() for tensor in present]
@@ -124,12 +160,17 @@ class Overlap(nn.Module):
         return self
 
     def _converted(self, tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-        """Follow `to` and its kin, as far as that leaves S whole."""
-        sample = fn(tensor.new_empty(0, dtype=torch.float32))
-        if is_double(tensor.dtype) and not has_double(sample.device):
+        """Follow `to` and its kin, as far as that leaves S whole. `to_empty` only moves it."""
+        device = fn(torch.empty(0, dtype=torch.float32, device=tensor.device)).device
+        if not self._may_go_to(tensor, device):
             return tensor
         moved = fn(tensor)
-        return moved if self._may_become(tensor, moved.dtype) else tensor.to(moved.device)
+        dtype = moved.dtype if self._may_become(tensor, moved.dtype) else tensor.dtype
+        return moved.to(dtype) if tensor.is_meta else tensor.to(device, dtype)
+
+    def _may_go_to(self, tensor: Tensor, device: torch.device) -> bool:
+        # No `reset_parameters` could bring a given S back from the meta device.
+        return device.type != "meta" and (has_double(device) or not is_double(tensor.dtype))
 
     def _may_become(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return dtype in DTYPES and (dtype.is_complex or not tensor.is_complex())
@@ -138,7 +179,7 @@ class Overlap(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # With nothing stored, a constrained model's state is exactly the plain model's.
         if self.tensors:
-            destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION)
+            destination[prefix + "format_version"] = self.format_version
 
     def _load_from_state_dict(
         self,
@@ -150,17 +191,14 @@ class Overlap(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        version = float(state_dict.pop(prefix + "format_version", FORMAT_VERSION))
+        version = state_dict.pop(prefix + "format_version", FORMAT_VERSION)
         saved_kind = kind_in(state_dict, prefix)
         mismatch = (
             f"{prefix[:-1]}: the checkpoint's overlap is {saved_kind!r}, "
             f"but the model's is {self.kind!r}"
         )
-        if round(version) > FORMAT_VERSION:
-            error_msgs.append(
-                f"{prefix[:-1]} was saved in format version {version:g}, and this gen_stiefel "
-                f"reads up to {FORMAT_VERSION}: upgrade gen_stiefel"
-            )
+        if fault := _version_fault(version, prefix[:-1]):
+            error_msgs.append(fault)
         elif saved_kind not in ("identity", self.kind):
             error_msgs.append(mismatch)
         elif saved_kind == "identity" and self.tensors:
@@ -168,6 +206,15 @@ class Overlap(nn.Module):
         else:
             findings = missing_keys, unexpected_keys, error_msgs
             super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *findings)
+
+
+def _version_fault(version: Any, what: str) -> str | None:
+    if round(float(version)) <= FORMAT_VERSION:
+        return None
+    return (
+        f"{what} was saved in format version {float(version):g}, and this gen_stiefel reads up to "
+        f"{FORMAT_VERSION}: upgrade gen_stiefel"
+    )
 
 
 def kind_in(state_dict: Mapping[str, Any], prefix: str) -> str:
@@ -196,25 +243,3 @@ def _alike(these: list[Tensor], those: list[Tensor]) -> bool:
         (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
         for a, b in zip(these, those, strict=True)
     )
-
-
-class Borrowed(nn.Module):
-    """Stands in the module tree for an overlap that another layer owns, and saves a copy of it.
-
-    FSDP cannot shard one parameter in two layers, nor can safetensors save it under two keys.
-    """
-
-    def __init__(self, overlap: Overlap) -> None:
-        super().__init__()
-        self.__dict__["lender"] = overlap
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Borrowed:
-        self.__dict__["lender"]._apply(fn, recurse)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        saved = self.__dict__["lender"].state_dict(prefix=prefix)
-        destination.update({key: value.clone() for key, value in saved.items()})
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        self.__dict__["lender"]._load_from_state_dict(*arguments)
