@@ -53,15 +53,22 @@ class Learner:
 
     def step(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Learn from one batch, and return its loss without waiting for the device."""
-        with autocast(self.precision, self.world.device):
-            loss = self.loss(self._forward(inputs), labels)
-        self._backward(loss)
+        self._backward(loss := self._loss_on(inputs, labels))
         for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
             self.scaler.step(optimizer)
             optimizer.zero_grad()
             scheduler.step()
         self.scaler.update()
         return loss.detach()
+
+    def warm_up(self, inputs: Tensor, labels: Tensor) -> None:
+        """A pass that keeps compiling out of the epochs' times. Batch statistics count it."""
+        self._loss_on(inputs, labels).backward()
+        self.model.zero_grad()
+
+    def _loss_on(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        with autocast(self.precision, self.world.device):
+            return self.loss(self._forward(inputs), labels)
 
     def _backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()

@@ -6,9 +6,6 @@ from statistics import mean
 from typing import Any, cast
 
 import matplotlib
-import rich.box
-import rich.table
-from rich.cells import cell_len
 
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.data.files import REPORT_HEADING, REPORT_PAGE
@@ -50,7 +47,7 @@ def write_report(folder: Path, out: Path) -> None:
     sections = [REPORT_HEADING, note]
     for table in every_table:
         if table.rows:
-            _show(table)
+            table.show()
             sections.append(table.markdown())
 
     with matplotlib.rc_context(cast("Any", plots.STYLE)):
@@ -88,15 +85,3 @@ def _title(group: Group) -> str:
     if group.images:
         parts.append(f"images {group.images}")
     return printable(", ".join(parts))
-
-
-def _show(table: tables.Table) -> None:
-    view = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=0)
-    for name, *cells in zip(table.columns, *table.body, strict=True):
-        # Lines break between words only, even if the table then runs past the terminal's edge.
-        longest = max(map(cell_len, " ".join([name, *cells]).split()))
-        view.add_column(name, min_width=longest)
-    for row in table.body:
-        view.add_row(*row)
-    console.print(table.title, style="bold")
-    console.print(view, soft_wrap=False, crop=False)

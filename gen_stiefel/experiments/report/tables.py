@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mean, median, stdev
 
+import rich.box
+import rich.table
+from rich.cells import cell_len
+
 from gen_stiefel.experiments import papers
+from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.report.groups import Entry, Group, bucket, labels
 from gen_stiefel.experiments.text import printable
 
@@ -31,6 +36,16 @@ class Table:
         header = [escape(name) for name in self.columns]
         rows = [header, ["---"] * len(header), *([escape(c) for c in row] for row in self.body)]
         return "\n".join([f"## {escape(self.title)}\n", *(f"| {' | '.join(r)} |" for r in rows)])
+
+    def show(self) -> None:
+        view = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=0)
+        for name, *cells in zip(self.columns, *self.body, strict=True):
+            # Lines break between words only, even if the table then runs past the terminal's edge.
+            view.add_column(name, min_width=max(map(cell_len, " ".join([name, *cells]).split())))
+        for row in self.body:
+            view.add_row(*row)
+        console.print(self.title, style="bold")
+        console.print(view, soft_wrap=False, crop=False)
 
 
 def escape(text: str) -> str:
