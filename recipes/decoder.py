@@ -57,8 +57,7 @@ class Block(nn.Module):
         attended = attend(rotate(query, cos, sin), rotate(key, cos, sin), value)
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         hidden = self.up(self.feed_forward_norm(x)).relu()
-        change: Tensor = self.down(hidden * hidden)
-        return x + change
+        return torch.add(x, self.down(hidden * hidden))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.data.files import Files, open_files
-from gen_stiefel.experiments.data.layout import Layout, as_folder
 from gen_stiefel.experiments.data.pixels import Fit, read_splits
 from gen_stiefel.experiments.data.splits import Dataset
+from gen_stiefel.experiments.data.tree import FolderTree, as_folder
 from gen_stiefel.experiments.errors import ExperimentError, some
 
 _MOST_READINGS = 12  # each decodes every image
@@ -28,9 +28,9 @@ def every_reading(
     known = {name.casefold() for name in classes}
     for zip_names in ("utf-8", "cp437")[: 1 + (source.suffix.lower() == ".zip")]:
         with open_files(source, zip_names) as files:
-            layout = Layout(files.images())
-            above = sorted({folder for home in layout.homes for folder in home.parents})
-            found = {str(folder): set(layout.members(folder).values()) for folder in above}
+            tree = FolderTree(files.images())
+            above = sorted({folder for home in tree.homes for folder in home.parents})
+            found = {str(folder): set(tree.members(folder).values()) for folder in above}
             trains = [name for name in found if found[name] >= set(classes)]
             tests = [name for name in found if {c.casefold() for c in found[name]} <= known]
             trains.sort(key=lambda name: "train" not in name.lower())
@@ -45,10 +45,10 @@ def every_reading(
 
 
 def _read(files: Files, size: int, fit: Fit, *given: str | None) -> Dataset:
-    layout = Layout(images := files.images())
-    train, test = layout.splits(*given)
-    held_out = layout.members(test) if test != train else {}
-    training = {path: name for path, name in layout.members(train).items() if path not in held_out}
+    tree = FolderTree(images := files.images())
+    train, test = tree.splits(*given)
+    held_out = tree.members(test) if test != train else {}
+    training = {path: name for path, name in tree.members(train).items() if path not in held_out}
     if len(classes := sorted(set(training.values()))) < 2:
         raise ExperimentError(
             "--data needs images in at least two class folders, as CLASS/IMAGE or "
@@ -58,7 +58,7 @@ def _read(files: Files, size: int, fit: Fit, *given: str | None) -> Dataset:
     exact = {name: label for label, name in enumerate(classes)}
     caseless = {name.casefold(): label for name, label in exact.items()}
     if unknown := sorted({repr(c) for c in held_out.values() if c.casefold() not in caseless}):
-        raise layout.doubt(f"The class {some(unknown)} has test images but no training images.")
+        raise tree.doubt(f"The class {some(unknown)} has test images but no training images.")
     labels = [
         {path: exact.get(name, caseless[name.casefold()]) for path, name in split.items()}
         for split in (training, held_out)

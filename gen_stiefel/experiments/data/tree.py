@@ -17,7 +17,7 @@ _HARDLY_A_CLASS = re.compile(
 _FOLDERS_SHOWN = 12
 
 
-class Layout:
+class FolderTree:
     """The folders in which `images` lie.
 
     A split is a folder whose subfolders are the classes, or a path with `*` for the class.
