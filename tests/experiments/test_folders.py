@@ -113,6 +113,7 @@ def test_usual_layouts_and_named_splits_are_read(tmp_path, names, given, train, 
     [
         ("cat/train cat/test dog/train dog/test", {}),
         ("cat/train cat/test dog/train dog/test", splits("*/train")),
+        ("cat/train cat/test dog/train dog/test", splits(".")),
         ("bus/2020 bus/2021 train/2020 train/2021", {}),
         ("bus train/ice train/tgv", {}),
         ("train/a train/b masks/a masks/b", {}),

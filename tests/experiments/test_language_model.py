@@ -153,13 +153,6 @@ def test_muon_h_moves_along_the_polar_factor_by_its_rate_and_keeps_the_norm():
     assert weight.detach().norm() == pytest.approx(start.norm())
 
 
-def test_runs_of_one_size_share_their_compiled_network(monkeypatch):
-    graphs = []
-
-    def backend(graph, inputs):  # the default backend takes far longer, and needs a C++ compiler
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+def test_runs_of_one_size_share_their_compiled_network(graphs):
     run("tune", methods=("adamw", "muon"), trials=2, compile=True)
     assert len(graphs) == 1

@@ -1,6 +1,5 @@
 import copy
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -88,13 +87,6 @@ def test_each_setting_reaches_the_step(method, change):
     assert not baseline.equal(weights_after_steps(method=method, **change))
 
 
-def test_a_compiled_network_takes_the_same_steps(monkeypatch):
-    graphs = []
-
-    def backend(graph, inputs):  # the default backend takes far longer, and needs a C++ compiler
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+def test_a_compiled_network_takes_the_same_steps(graphs):
     torch.testing.assert_close(weights_after_steps(compile=True), weights_after_steps())
     assert len(graphs) == 1

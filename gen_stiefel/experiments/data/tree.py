@@ -70,8 +70,13 @@ class FolderTree:
     def _test_split(self, train: Folder) -> Folder:
         beside = [f for f in self._subfolders(train.parent) if f != train]
         usual = [f for name in _TEST for f in beside if f.name.lower() == name]
-        for home in self.homes.keys() - self._classes(train).keys():
-            if not train.is_relative_to(home) and not any(map(home.is_relative_to, usual)):
+        trained = self._classes(train)
+        for home in sorted(self.homes):
+            if home in trained:
+                is_clear = not any(name.lower() in _TEST for name in home.parts[len(train.parts) :])
+            else:
+                is_clear = train.is_relative_to(home) or any(map(home.is_relative_to, usual))
+            if not is_clear:
                 raise self.doubt(f"It is unclear what {printable(str(home))}/ is for.")
         return next(filter(self._classes, usual), train)  # a test split may have no labels
 
