@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 )
 
 from gen_stiefel.backend.precision import is_double
-from gen_stiefel.layers.binding import constrained_weights, fits, lost_weight, values_of
+from gen_stiefel.layers.binding import constrained_weights, fits, lost_weight, take_grams, values_of
 from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
 from gen_stiefel.optim.search import is_overlap_group
@@ -55,12 +55,12 @@ def _before_first_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     params = {param for group in optimizer.param_groups for param in group["params"]}
     if (engine := _calling_deepspeed_engine()) is not None:
-        for name, _, weight, _ in constrained_weights(engine.module, sound_only=False):
+        for _, _, weight, manifold in constrained_weights(engine.module, sound_only=False):
             if weight.requires_grad and weight not in params:
                 raise RuntimeError(
-                    f"DeepSpeed steps a flat copy of constrained layer {name!r}, on which no "
-                    "constraint can be kept. Shard with FSDP2 (fully_shard) instead, or call "
-                    "gen_stiefel.release first."
+                    f"DeepSpeed steps a flat copy of constrained layer {manifold.layer_name!r}, on "
+                    "which no constraint can be kept. Shard with FSDP2 (fully_shard) instead, or "
+                    "call gen_stiefel.release first."
                 )
     for param in params:
         manifold = getattr(param, "manifold", None)
@@ -98,6 +98,7 @@ def _before_step(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             if isinstance(getattr(param, "manifold", None), WeightManifold):
+                take_grams(param.manifold)
                 watch.had_gradient[param] = param.grad is not None
             elif is_part_of_overlap(param):
                 param.grad, param.requires_grad = None, False

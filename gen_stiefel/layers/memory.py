@@ -1,6 +1,7 @@
 """What an overlap costs, and whether that can fit."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from gen_stiefel.backend.device import memory_of
 from gen_stiefel.manifolds.layout import Layout
 from gen_stiefel.overlaps import LEARNABLE
+from gen_stiefel.overlaps.stored import Overlap
 
 # R, two Adam moments, and a factorisation with the copy of R that vouches for it. During a step,
 # also the gradient, the next R and its factorisation.
@@ -24,18 +26,21 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def require_room(kind: str, weights: Iterable[tuple[Tensor, Layout]]) -> None:
-    """Refuse learnable overlaps for these weights if learning them would exhaust a device."""
-    needs: dict[torch.device, int] = {}
-    for weight, layout in weights:
-        entries = sum(map(math.prod, LEARNABLE[kind].factor_shapes(layout.n, layout.channels)))
-        needs[weight.device] = needs.get(weight.device, 0) + entries * max(4, weight.element_size())
+def require_room(overlap: str | Overlap, parts: Iterable[tuple[Tensor, Layout]]) -> None:
+    """Refuse a learnable or a fixed overlap for each of these, if that would exhaust a device."""
+    needs: Counter[torch.device] = Counter()
+    for weight, layout in parts:
+        if isinstance(overlap, str):
+            shapes = LEARNABLE[overlap].factor_shapes(layout.n, layout.channels)
+            needs[weight.device] += sum(map(math.prod, shapes)) * max(4, weight.element_size())
+        else:
+            needs[weight.device] += sum(tensor.nbytes for tensor in overlap.tensors)
     for device, need in needs.items():
-        if need * _COPIES_AT_PEAK > (capacity := memory_of(device)):
-            cheaper = "kronecker" if kind == "dense" else "diagonal"
+        peak = need * (_COPIES_AT_PEAK if isinstance(overlap, str) else COPIES_WHILE_LEARNED)
+        if need and device.type != "meta" and peak > (capacity := memory_of(device)):
+            cheaper = "diagonal" if overlap in ("kronecker", "diagonal") else "kronecker"
             raise MemoryError(
-                f"overlap={kind!r} needs {format_bytes(need)}, and up to "
-                f"{format_bytes(need * _COPIES_AT_PEAK)} while it is learned, but {device} has "
-                f'{format_bytes(capacity)} of memory. Use overlap="{cheaper}", or take fewer '
-                "weights."
+                f"overlap={overlap!r} needs {format_bytes(need)}, and up to {format_bytes(peak)} "
+                f"in training, but {device} has {format_bytes(capacity)} of memory. Use "
+                f'overlap="{cheaper}", or take fewer weights.'
             )

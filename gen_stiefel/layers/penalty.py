@@ -21,18 +21,19 @@ def orthogonality_penalty(model: nn.Module, strength: float = 0.1) -> Tensor:
     """
     check_option("penalty", strength, called="strength")
     spheres: dict[Sphere, Any] = {
-        manifold: layer._parameters[name]
+        part: (view, layer._parameters[name])
         for layer in model.modules()
         for name, manifold in manifolds_of(layer).items()
-        if isinstance(manifold, Sphere)
+        for view, part in manifold.parts
+        if isinstance(part, Sphere)
     }
     # A compiler cannot trace the shortcuts, nor can torch.func transform them.
     is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     term = _traceable if is_traced else _SquaredGramError.apply
     total = torch.zeros(())
-    for manifold, weight in spheres.items():
-        rows = manifold.to_points(values_of(weight))
-        y = (rows if manifold.kept_gram is None else nn.functional.normalize(rows, dim=-1)).mT
+    for manifold, (view, weight) in spheres.items():
+        rows = manifold.to_points(view(values_of(weight)))
+        y = (nn.functional.normalize(rows, dim=-1) if manifold.keeps_gram else rows).mT
         n, p = y.shape[-2:]
         # With p > n the other Gram matrix is smaller, and its term differs by a constant.
         total = total + (term(y) if p <= n else term(y.mT) + (p - n) * y.shape[:-2].numel())

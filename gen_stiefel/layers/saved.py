@@ -1,83 +1,190 @@
-"""Finding the overlaps that were saved with a model's weights."""
+"""Restoring the overlaps that `from_pretrained` drops as it loads a plain model."""
 
+import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from gen_stiefel.backend.sharding import whole
-from gen_stiefel.layers.selection import Weight
+from gen_stiefel.layers.binding import attribute_for
+from gen_stiefel.layers.matrices import Weight
+from gen_stiefel.layers.pretrained import in_trained_adapter
+from gen_stiefel.overlaps.learned import LearnedOverlap
+from gen_stiefel.overlaps.stored import kind_in
 
 Checkpoint = str | PathLike[str] | Mapping[str, Tensor] | None
-State = dict[str, Tensor]
+State = Mapping[str, Tensor]
+Manifolds = Mapping[Weight, Any]
 
-_KEY = re.compile(r"(?P<layer>(?:.*\.)?)(?:(?P<name>\w+)_)?manifold\.overlap\.(?P<part>\w+)")
-
-
-def saved_overlaps(weights: Sequence[Weight], given: Checkpoint, model: nn.Module) -> list[State]:
-    """Return the state of each weight's overlap, which is empty if none was saved.
-
-    A weight is known by its values, since a library may rename keys as it saves, and a model may
-    have a folder's configuration without its weights. A `given` checkpoint's names are trusted.
-    """
-    readers = _readers(_source_folder(model) if given is None else given)
-    states: dict[str, State] = {}
-    for key in filter(None, map(_KEY.fullmatch, readers)):
-        owner = key["layer"] + (key["name"] or "weight")
-        states.setdefault(owner, {})[key["part"]] = readers[key[0]](key[0])
-    values = {name: readers[name](name) for name in states if name in readers}
-    trusted = {} if given is None else states
-    owners = [
-        next((name for name in weight.names if name in trusted), None) or _twin(weight, values)
-        for weight in weights
-    ]
-    # Some weights are saved in pieces, as stacked experts are.
-    pieces = {_place(name): name for name in states.keys() - values.keys() if any(owners)}
-    return [
-        states.get(owner or pieces.get(_place(weight.names[0]), ""), {})
-        for weight, owner in zip(weights, owners, strict=True)
-    ]
+_OVERLAP_KEY = re.compile(r"(.*manifold\.(?:blocks\.\d+\.)?overlap\.)\w+")
+_ASK = "Pass checkpoint=, with the file of these weights, or checkpoint={} to restore nothing."
+_ROUNDING, _UNRELATED = 2**-8, 1.0  # distances between weights, relative to their size
+_COMPARED = 4096  # entries of each weight
 
 
-def _source_folder(model: nn.Module) -> Path | None:
-    """Return the folder from which Hugging Face's `from_pretrained` loaded this model, if any."""
-    source = getattr(model, "name_or_path", None)
-    return Path(source) if source and Path(source).is_dir() else None
+def restore_overlaps(
+    manifolds: Manifolds, given: Checkpoint, model: nn.Module, *, keeps_gram: bool
+) -> None:
+    """Give each weight the S that was saved under its name. Where that is in doubt, stop."""
+    if isinstance(given, Mapping):
+        states = [given]
+    elif given is not None:
+        path = Path(given)
+        states = _read([path] if not path.is_dir() else _weight_files(path.iterdir()))
+    else:
+        states = _loaded_from(model, manifolds, keeps_gram)
+    if not any(map(_overlaps_in, states)):
+        if given:
+            raise ValueError("the checkpoint has no overlap. Leave it out to start at S = I.")
+        return
+    if given is None or len(states) > 1:
+        states = _holding_these_weights(states, manifolds, model, is_given=given is not None)
+    found = [_by_name(state, manifolds, model) for state in states]
+    if any(not _same(found[0], other) for other in found[1:]):
+        raise ValueError(f"these weights were saved with more than one overlap. {_ASK}")
+    if given is not None and not any(found[0].values()):
+        raise ValueError("the checkpoint has no overlap under the names of these weights")
+    for part, state in found[0].items() if found else ():
+        overlap, kind = getattr(part, "overlap", None), kind_in(state, "")
+        if state and getattr(overlap, "kind", None) != kind:
+            raise ValueError(
+                f"{part.layer_name!r} was saved with a {kind.replace('_', ' ')} overlap: ask for "
+                "the same one, or pass checkpoint={} to drop it"
+            )
+        if state and (given is not None or _is_learned(part)):  # or else the caller has given S
+            part.overlap.load_state_dict(state)
 
 
-def _readers(checkpoint: Checkpoint) -> dict[str, Callable[[str], Tensor]]:
-    """Return the function that reads each key of a state dict, or of safetensors files."""
-    if isinstance(checkpoint, Mapping):
-        return dict.fromkeys(checkpoint, checkpoint.__getitem__)
-    if not checkpoint:
-        return {}
-    readers: dict[str, Callable[[str], Tensor]] = {}
-    path = Path(checkpoint)
-    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
-        try:
-            tensors: Any = safetensors.safe_open(file, "pt")
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"cannot read {file} as safetensors: {error}") from None
-        readers |= dict.fromkeys(tensors.keys(), tensors.get_tensor)
-    return readers
+def _loaded_from(model: nn.Module, manifolds: Manifolds, keeps_gram: bool) -> list[State]:
+    """Return all that `from_pretrained` may have read: it notes neither subfolder nor variant."""
+    weights = [weight for weight in manifolds if weight.has_values]
+    sources = {vars(body).get("name_or_path") for _, body in _hugging_face_models(model)}
+    folders = [_folder_of(source) for source in sources if source and weights]
+    states = [state for folder in folders for state in _read(_weight_files(folder.rglob("*")))]
+    if _is_learned(next(iter(manifolds.values())).parts[0][1]):
+        was_loaded = keeps_gram or any(hasattr(w.param, "_is_hf_initialized") for w in weights)
+        if (folders and not states and was_loaded) or (
+            keeps_gram and in_trained_adapter(weights, model)
+        ):
+            raise ValueError(f"cannot tell whether these weights were saved with an S. {_ASK}")
+    return states
 
 
-def _twin(weight: Weight, saved: Mapping[str, Tensor]) -> str | None:
-    """Return the name under which these very values were saved."""
-    alike = [name for name, values in saved.items() if values.shape == weight.param.shape]
-    own = whole(weight.param).detach().cpu() if alike else weight.param
-    for name in sorted(alike, key=lambda name: name not in weight.names):
-        if all(torch.equal(saved[name][:rows].to(own), own[:rows]) for rows in (1, None)):
-            return name
-    return None
+def _hugging_face_models(model: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the outermost ones, each with the prefix of its keys."""
+    if hasattr(type(model), "base_model_prefix"):
+        yield path, model
+    else:
+        for name, child in model.named_children():
+            yield from _hugging_face_models(child, f"{path}{name}.")
 
 
-def _place(name: str) -> tuple[str, ...]:
-    """What renaming leaves of a weight's name: the numbers on its path, and its last two parts."""
-    parts = name.split(".")
-    return (*filter(str.isdigit, parts), *parts[-2:])
+def _folder_of(source: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    cache = importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE
+    return Path(cache, "--".join(["models", *str(source).split("/")]), "snapshots")
+
+
+def _weight_files(paths: Iterable[Path]) -> list[Path]:
+    def holds_weights(path: Path) -> bool:
+        is_pickle = path.match("pytorch_model*.bin") or path.match("adapter_model*.bin")
+        return path.suffix == ".safetensors" or is_pickle
+
+    return sorted(filter(holds_weights, paths))
+
+
+def _read(files: Iterable[Path]) -> list[State]:
+    """Map files into memory, as one state for each set of shards."""
+    states: dict[Path, dict[str, Tensor]] = {}
+    for file in files:
+        state = states.setdefault(file.with_name(re.sub(r"-\d+-of-\d+", "", file.name)), {})
+        if file.suffix == ".safetensors":
+            try:
+                state |= safetensors.torch.load_file(file)
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"cannot read {file} as safetensors: {error}") from None
+        else:
+            state |= torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return list(states.values())
+
+
+def _as_saved(key: str, tensor: Tensor, model: nn.Module) -> dict[str, Tensor]:
+    """Return a tensor under every name that saving may have given it, or its pieces."""
+    saved = {key: tensor}
+    for adapter in getattr(model, "peft_config", ()):  # peft leaves out the adapter's name
+        saved["".join(key.rsplit(f".{adapter}", 1))] = tensor
+    for path, body in _hugging_face_models(model):
+        if key.startswith(path):
+            rename = importlib.import_module("transformers.core_model_loading")
+            own, prefix = {key.removeprefix(path): tensor}, f"{body.base_model_prefix}."
+            for name, piece in (rename.revert_weight_conversion(body, own) | own).items():
+                saved |= dict.fromkeys([name, prefix + name, name.removeprefix(prefix)], piece)
+    return saved
+
+
+def _holding_these_weights(
+    states: list[State], manifolds: Manifolds, model: nn.Module, *, is_given: bool
+) -> list[State]:
+    """Return the states whose weights are the model's, but for rounding."""
+    sums = torch.zeros(len(states), 2, dtype=torch.float64, device="cpu")
+    for weight in (weight for weight in manifolds if weight.has_values):
+        for name, piece in _as_saved(weight.names[0], whole(weight.param), model).items():
+            own = piece.flatten()[:_COMPARED].cpu()
+            for row, state in zip(sums, states, strict=True):
+                if name in state and state[name].shape == piece.shape:
+                    saved = state[name].flatten()[:_COMPARED].to(own)
+                    row += torch.stack([saved - own, own]).abs().double().square().sum(-1)
+    distances = (sums[:, 0] / sums[:, 1]).sqrt().nan_to_num(torch.inf)
+    nearest = float(distances.min())
+    if nearest <= _ROUNDING:
+        return [state for state, d in zip(states, distances, strict=True) if d == nearest]
+    if nearest < _UNRELATED or is_given:
+        raise ValueError(f"overlaps were saved here, but not with these very weights. {_ASK}")
+    return []  # such as a fresh model that has only the folder's configuration
+
+
+def _by_name(state: State, manifolds: Manifolds, model: nn.Module) -> dict[Any, State]:
+    """Return the saved state of the overlap of each weight's each part."""
+    overlaps = _overlaps_in(state)
+    found: dict[Any, State] = {}
+    for weight, manifold in manifolds.items():
+        path, _, name = weight.holders[0]
+        for index, (_, part) in enumerate(manifold.parts):
+            block = "" if part is manifold else f"blocks.{index}."
+            key = f"{path}.{attribute_for(name)}.{block}overlap.format_version".removeprefix(".")
+            names = (k.removesuffix("format_version") for k in _as_saved(key, torch.ones(1), model))
+            found[part] = next((overlaps.pop(k) for k in names if k in overlaps), {})
+    missing = [part for part, saved in found.items() if _is_learned(part) and not saved]
+    if overlaps and missing:
+        raise ValueError(
+            f"no overlap was saved for {missing[0].layer_name!r}, and no weight fits the one saved "
+            f"as {next(iter(overlaps))[:-1]!r}. Choose the same weights and views as then, or "
+            "pass checkpoint={} to restore nothing."
+        )
+    return found
+
+
+def _overlaps_in(state: State) -> dict[str, dict[str, Tensor]]:
+    overlaps: dict[str, dict[str, Tensor]] = {}
+    for key in filter(None, map(_OVERLAP_KEY.fullmatch, state)):
+        overlaps.setdefault(key[1], {})[key[0].removeprefix(key[1])] = state[key[0]]
+    return overlaps
+
+
+def _same(these: Mapping[Any, State], those: Mapping[Any, State]) -> bool:
+    return all(
+        state.keys() == those[part].keys() and all(state[k].equal(those[part][k]) for k in state)
+        for part, state in these.items()
+    )
+
+
+def _is_learned(part: Any) -> bool:
+    return isinstance(getattr(part, "overlap", None), LearnedOverlap)

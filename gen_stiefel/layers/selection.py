@@ -1,23 +1,21 @@
 """Which weights `constrain` takes, and why it leaves the others."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from gen_stiefel.backend.sharding import is_sharded
-from gen_stiefel.layers.binding import attribute_for
+from gen_stiefel.layers.hidden import not_hidden
+from gen_stiefel.layers.matrices import Weight, weight_matrices
 from gen_stiefel.layers.views import (
     CONVOLUTIONS,
     TRANSPOSED_CONVOLUTIONS,
+    Layouts,
     View,
-    is_matrix,
-    layout_of,
+    layouts_of,
 )
-from gen_stiefel.manifolds.layout import Layout
-from gen_stiefel.overlaps.stored import Overlap
 
 Choice = str | Iterable[str] | Callable[[str, Any], bool] | None
 Views = View | Mapping[str, View] | None
@@ -26,120 +24,172 @@ _PAPERS_LAYERS = (*CONVOLUTIONS, nn.Linear)
 _NAMED_BY_INCLUDE = (*_PAPERS_LAYERS, *TRANSPOSED_CONVOLUTIONS, nn.MultiheadAttention)
 
 
-@dataclass(frozen=True)
-class Holder:
-    """A layer that holds a weight, and the name under which it does."""
-
-    path: str
-    layer: nn.Module
-    name: str
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.path}.{self.name}".removeprefix(".")
-
-
-@dataclass
-class Weight:
-    """A parameter, with all the layers that hold it. The first is its owner."""
-
-    param: Any
-    holders: list[Holder] = field(default_factory=list)
-
-    @property
-    def names(self) -> list[str]:
-        return [holder.full_name for holder in self.holders]
-
-
 @dataclass
 class Selection:
     """Both parts are keyed by parameter name, but by layer name for what `include` can name."""
 
-    taken: dict[str, tuple[Weight, Layout]] = field(default_factory=dict)
+    taken: dict[str, tuple[Weight, Layouts]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
 
 
-def weight_matrices(model: nn.Module) -> list[Weight]:
-    found: dict[int, Weight] = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
-        for name, param in layer.named_parameters(recurse=False, remove_duplicate=False):
-            if not isinstance(layer, Overlap) and is_matrix(layer, name, param):
-                found.setdefault(id(param), Weight(param)).holders.append(Holder(path, layer, name))
-    return list(found.values())
+class Chooser:
+    """Takes the weights that `weights` matches, under any of their names."""
 
+    kind = "weight matrix"
 
-def select_weights(
-    model: nn.Module, weights: Choice, exclude: Choice, views: Views, *, is_stiefel: bool
-) -> Selection:
-    """Choose parameters, by any of their names."""
-    matrices = weight_matrices(model)
-    named = {name: weight.param for weight in matrices for name in weight.names}
-    chosen = _Matcher("weights", weights, named, "weight matrix", dict(model.named_parameters()))
-    excluded = _Matcher("exclude", exclude, named, "weight matrix")
-    by_pattern = {"*": views} if isinstance(views, View) else dict(views or {})
-    if not all(isinstance(view, View) for view in by_pattern.values()):
-        raise TypeError("view takes a gen_stiefel.View, or a dict of them by name pattern")
+    def __init__(self, model: nn.Module, init: str | None, *, is_stiefel: bool) -> None:
+        self.model, self.init, self.is_stiefel = model, init, is_stiefel
+        self.matrices = weight_matrices(model)
+        self.params = {name: weight.param for weight in self.matrices for name in weight.names}
 
-    selection = Selection()
-    for weight in matrices:
-        names, owner = weight.names, weight.holders[0]
-        if not chosen.matches(names):
-            selection.skipped[names[0]] = "not chosen by weights"
-        elif excluded.matches(names):
-            selection.skipped[names[0]] = "excluded"
-        elif reason := _obstacle(weight):
-            if chosen.names_exactly(names):
-                raise ValueError(f"cannot constrain {names[0]!r}: {reason}")
-            selection.skipped[names[0]] = reason
-        else:
+    def select(self, choice: Choice, exclude: Choice, views: Views) -> Selection:
+        chosen, left_out = self.choose(choice)
+        excluded = _Matcher("exclude", exclude, self.excludable(exclude), self.kind)
+        by_pattern = {"*": views} if isinstance(views, View) else dict(views or {})
+        if not all(isinstance(view, View) for view in by_pattern.values()):
+            raise TypeError("view takes a gen_stiefel.View, or a dict of them by name pattern")
+
+        selection = Selection()
+        for weight in self.matrices:
+            labels = self.labels(weight)
+            names = [*labels, *weight.names]
             view = next((v for p, v in by_pattern.items() if _matches_any(names, p)), View())
-            try:
-                layout = layout_of(
-                    owner.path, owner.layer, owner.name, weight.param, view, is_stiefel=is_stiefel
-                )
-            except ValueError as error:
-                raise ValueError(f"the view does not fit {names[0]!r}: {error}") from None
-            selection.taken[names[0]] = weight, layout
-    taken = {name: None for weight, _ in selection.taken.values() for name in weight.names}
-    if taken:
+            reason = left_out.get(weight) or weight.obstacle()
+            if excluded.matches(names):
+                reason = "excluded"
+            elif reason and chosen.names_exactly(names):
+                raise ValueError(f"cannot constrain {labels[0]!r}: {reason}")
+            elif not reason:
+                try:
+                    layouts = self.layouts(weight, view)
+                except ValueError as error:
+                    raise ValueError(f"the view does not fit {labels[0]!r}: {error}") from None
+                reason = self._zeros_in_the_way(weight, layouts)
+            if reason:
+                selection.skipped |= dict.fromkeys(labels, reason)
+            else:
+                selection.taken[labels[0]] = weight, layouts
+        if not selection.taken:
+            # A large model has hundreds of weights, and a few reasons.
+            examples = {why: name for name, why in reversed(selection.skipped.items())}
+            lines = "".join(f"\n  {name or '(model)'}: {why}" for why, name in examples.items())
+            raise ValueError(f"nothing to constrain:{lines or ' the model has no weight matrix'}")
+        taken = {name: None for weight, _ in selection.taken.values() for name in weight.names}
         _Matcher("view", list(by_pattern), taken, "chosen weight")
-    return selection
+        return selection
 
-
-def select_layers(
-    model: nn.Module, include: Choice, exclude: Choice, *, is_stiefel: bool
-) -> Selection:
-    """Choose layers by the papers' rule: their filters are the unit vectors, and are few enough."""
-    layers = {path: m for path, m in model.named_modules() if isinstance(m, _NAMED_BY_INCLUDE)}
-    matrices = {id(weight.param): weight for weight in weight_matrices(model)}
-    chosen = _Matcher("include", include, layers, "convolution or linear layer")
-    named = {name: weight.param for weight in matrices.values() for name in weight.names}
-    excluded = _Matcher(
-        "exclude", exclude, named if callable(exclude) else named | layers, "weight matrix or layer"
-    )
-
-    selection = Selection()
-    for path, layer in layers.items():
-        weight = matrices.get(id(layer._parameters.get("weight")))
-        if include is None:
-            reason = _left_by_default(layer, is_whole_model=layer is model)
-        else:
-            reason = None if chosen.matches([path]) else "not chosen by include"
-        if excluded.matches([path, *(weight.names if weight else [])]):
-            reason = "excluded"
-        if reason := reason or _outside_papers_rule(layer, weight, is_stiefel):
-            if chosen.names_exactly([path]) and reason != "excluded":
-                raise ValueError(f"cannot constrain layer {path!r}: {reason}")
-            selection.skipped[path] = reason
-        elif weight:
-            selection.taken[path] = weight, _papers_layout(layer)
-    covered = {id(param) for layer in layers.values() for param in _own_weights(layer)}
-    for key, weight in matrices.items():
-        if key not in covered:
-            selection.skipped[weight.names[0]] = (
-                "no convolution or linear layer (choose it with weights)"
+    def choose(self, choice: Choice) -> tuple[_Matcher, dict[Weight, str]]:
+        """Return the choice, and the weights that it leaves out, with the reasons."""
+        vectors = dict(self.model.named_parameters())
+        chosen = _Matcher("weights", choice, self.params, self.kind, vectors)
+        left = {w: "not chosen by weights" for w in self.matrices if not chosen.matches(w.names)}
+        unusual: dict[Weight, str] = {}
+        if not callable(choice):  # a predicate has been asked about each weight
+            keeps = self.init == "keep"
+            found = not_hidden(
+                self.model, self.matrices, is_stiefel=self.is_stiefel, keeps_gram=keeps
             )
-    return selection
+            unusual = {weight: f"{what} (name it to take it)" for weight, what in found.items()}
+        unusual = self.zeros(w for w in self.matrices if w not in left) | unusual
+        # A pattern names an unusual weight if it matches nothing else.
+        for pattern in set(chosen.patterns) - {"*"}:
+            matched = [weight for weight in self.matrices if _matches_any(weight.names, pattern)]
+            if all(weight in unusual for weight in matched):
+                unusual |= dict.fromkeys(matched, "")
+        return chosen, {w: w.obstacle() or why for w, why in unusual.items()} | left
+
+    def zeros(self, weights: Iterable[Weight]) -> dict[Weight, str]:
+        usable = (w for w in weights if self.init is None and w.has_values and not w.obstacle())
+        return {w: "all zeros (pass init to replace them)" for w in usable if not w.values.any()}
+
+    def excludable(self, exclude: Choice) -> Mapping[str, Any]:
+        return self.params
+
+    def labels(self, weight: Weight) -> list[str]:
+        return weight.names[:1]
+
+    def layouts(self, weight: Weight, view: View) -> Layouts:
+        shape = tuple(weight.param.shape)
+        return layouts_of(shape, weight.read_as(view), is_stiefel=self.is_stiefel)
+
+    def _zeros_in_the_way(self, weight: Weight, layouts: Layouts) -> str | None:
+        if not weight.has_values:
+            return None
+        if self.init == "keep":
+            is_zero = not weight.values.any()
+            return "all zeros, where keeping its Gram matrix would hold it" if is_zero else None
+        if all(layout.transposed for _, layout in layouts) and self.init in (None, "project"):
+            return None  # a row of zeros then stays one
+        pads = (getattr(holder.layer, "padding_idx", None) for holder in weight.holders)
+        if any(pad is not None and not weight.values[pad].any() for pad in pads):
+            return 'its padding row would not stay zero, as it does with init="keep"'
+        return None
+
+
+class PapersChooser(Chooser):
+    """The preset behind `include`: it names layers, whose filters must be few enough."""
+
+    kind = "weight matrix or layer"
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        modules = self.model.named_modules(remove_duplicate=False)
+        return {path: layer for path, layer in modules if isinstance(layer, _NAMED_BY_INCLUDE)}
+
+    def choose(self, choice: Choice) -> tuple[_Matcher, dict[Weight, str]]:
+        chosen = _Matcher("include", choice, self.layers, "convolution or linear layer")
+        reasons = {}
+        for weight in self.matrices:
+            if choice is None:
+                reason = self._left_by_default(weight)
+            else:
+                reason = None if chosen.matches(self.labels(weight)) else "not chosen by include"
+            reasons[weight] = reason or weight.obstacle() or self._outside_the_rule(weight) or ""
+        return chosen, reasons | self.zeros(w for w in self.matrices if not reasons[w])
+
+    def excludable(self, exclude: Choice) -> Mapping[str, Any]:
+        return self.params if callable(exclude) else self.params | self.layers
+
+    def labels(self, weight: Weight) -> list[str]:
+        paths = [
+            f".{holder.path}".partition(".parametrizations.")[0][1:] for holder in weight.holders
+        ]
+        return [
+            path if isinstance(self.model.get_submodule(path), _NAMED_BY_INCLUDE) else name
+            for path, name in zip(paths, weight.names, strict=True)
+        ]
+
+    def layouts(self, weight: Weight, view: View) -> Layouts:
+        groups = getattr(weight.holders[0].layer, "groups", 1)
+        return super().layouts(replace(weight, view=View(groups)), view)
+
+    def _left_by_default(self, weight: Weight) -> str | None:
+        layer = weight.holders[0].layer
+        if layer is self.model or hasattr(weight.param, "manifold"):
+            return None
+        if isinstance(layer, nn.Linear):
+            return "linear layer (choose it with include or weights)"
+        if isinstance(layer, CONVOLUTIONS) and layer.groups != 1:
+            return (
+                "grouped convolution (choose it with include or weights, to constrain each group)"
+            )
+        return None
+
+    def _outside_the_rule(self, weight: Weight) -> str | None:
+        _, layer, name = weight.holders[0]
+        if isinstance(layer, nn.MultiheadAttention):
+            return "attention's query, key and value projections (choose them with weights)"
+        if isinstance(layer, TRANSPOSED_CONVOLUTIONS):
+            return "transposed convolution (choose it with weights)"
+        if name != "weight" or not isinstance(layer, _PAPERS_LAYERS):
+            return "no convolution or linear layer (choose it with weights)"
+        if len({holder[1:] for holder in weight.holders}) > 1:
+            return "its weight is tied to another layer's (choose it with weights)"
+        n, p = weight.param.shape[1:].numel(), len(weight.param) // getattr(layer, "groups", 1)
+        if n < p or (n == p and not self.is_stiefel):
+            needed = ">=" if self.is_stiefel else ">"
+            return f"needs n {needed} p, but has n = {n} inputs for p = {p} filters"
+        return None
 
 
 class _Matcher:
@@ -156,8 +206,8 @@ class _Matcher:
         self._things = things
         self._predicate = choice if callable(choice) else None
         given = [choice] if isinstance(choice, str) else choice
-        self._patterns = [] if given is None or callable(given) else list(given)
-        for pattern in self._patterns:
+        self.patterns = [] if given is None or callable(given) else list(given)
+        for pattern in self.patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"{argument} takes name patterns, not a {type(pattern).__name__}")
             if not _matches_any(things, pattern):
@@ -169,77 +219,11 @@ class _Matcher:
     def matches(self, names: list[str]) -> bool:
         if self._predicate:
             return any(self._predicate(n, self._things[n]) for n in names if n in self._things)
-        return any(_matches_any(names, pattern) for pattern in self._patterns)
+        return any(_matches_any(names, pattern) for pattern in self.patterns)
 
     def names_exactly(self, names: list[str]) -> bool:
-        return any(name in self._patterns for name in names)
+        return any(name in self.patterns for name in names)
 
 
 def _matches_any(names: Iterable[str], pattern: str) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
-
-
-def _own_weights(layer: nn.Module) -> Iterator[nn.Parameter]:
-    yield from layer.parameters(recurse=False)
-    if nn.utils.parametrize.is_parametrized(layer):
-        yield from layer.get_submodule("parametrizations").parameters()
-
-
-def _papers_layout(layer: Any) -> Layout:
-    return Layout(tuple(layer.weight.shape), getattr(layer, "groups", 1))
-
-
-def _left_by_default(layer: nn.Module, is_whole_model: bool) -> str | None:
-    if is_whole_model or hasattr(layer._parameters.get("weight"), "manifold"):
-        return None
-    if isinstance(layer, nn.Linear):
-        return "linear layer (choose it with include or weights)"
-    if isinstance(layer, CONVOLUTIONS) and layer.groups != 1:
-        return "grouped convolution (choose it with include or weights, to constrain each group)"
-    return None
-
-
-def _outside_papers_rule(layer: nn.Module, weight: Weight | None, is_stiefel: bool) -> str | None:
-    if isinstance(layer, nn.MultiheadAttention):
-        return "attention's query, key and value projections (choose them with weights)"
-    if not isinstance(layer, _PAPERS_LAYERS):
-        return "transposed convolution (choose it with weights)"
-    if weight is None:
-        return "its weight is parametrized, not a parameter"
-    if reason := _obstacle(weight):
-        return reason
-    if len({(holder.layer, holder.name) for holder in weight.holders}) > 1:
-        return "its weight is tied to another layer's (choose it with weights)"
-    layout = _papers_layout(layer)
-    if layout.n < layout.p or (layout.n == layout.p and not is_stiefel):
-        needed = ">=" if is_stiefel else ">"
-        return f"needs n {needed} p, but has n = {layout.n} inputs for p = {layout.p} filters"
-    return None
-
-
-def _obstacle(weight: Weight) -> str | None:
-    param, owner = weight.param, weight.holders[0]
-    if hasattr(param, "manifold") or hasattr(owner.layer, attribute_for(owner.name)):
-        return "already constrained"
-    if nn.parameter.is_lazy(param):
-        return "lazy layer (run one forward pass first)"
-    if param.is_meta:
-        return "its weight is on the meta device (give it values first)"
-    if not (param.is_floating_point() or param.is_complex()) or param.element_size() < 2:
-        return f"its weight is quantized, to {param.dtype}"
-    if type(param) is not nn.Parameter and not is_sharded(param):
-        return f"its weight is a {type(param).__name__}, and not an ordinary parameter"
-    if not param.requires_grad:
-        return "frozen"
-    if not param.numel():
-        return "its weight is empty"
-    if any(getattr(holder.layer, "max_norm", None) is not None for holder in weight.holders):
-        return "its layer has a max_norm, and so rescales it in the forward pass"
-    is_source = owner.name.endswith(("_orig", "_v")) and hasattr(
-        owner.layer, owner.name.rpartition("_")[0]
-    )
-    if is_source or isinstance(owner.layer, nn.utils.parametrize.ParametrizationList):
-        return "parametrized: the layer does not use this tensor as it is"
-    if isinstance(owner.layer, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-        return "it is held by a container of layers, which has no place for its manifold"
-    return None

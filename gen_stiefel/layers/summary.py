@@ -16,7 +16,7 @@ class Report:
     """Print it for a table, in which a large model's repeated layers share a row.
 
     Attributes:
-        layouts: how each weight that was taken is read as points.
+        layouts: how each weight that was taken is read as points, or each of its unequal blocks.
         moved: how far each moved, relative to its former norm.
         skipped: the reason for every other weight matrix.
         share: the part of all weight matrices' entries that was taken.
@@ -24,7 +24,7 @@ class Report:
 
     manifold: str
     overlap: str
-    layouts: dict[str, Layout]
+    layouts: dict[str, Layout | tuple[Layout, ...]]
     overlap_bytes: dict[str, int]
     moved: dict[str, float]
     keeps_gram: bool
@@ -51,6 +51,8 @@ class Report:
             f"({self.share:.0%} of their entries) to {self.manifold}",
             *(f"  {name:<{width}}  {text}" for name, text in rows.values()),
         ]
+        if any("one matrix, by columns" in text for text in texts.values()):
+            lines.append("If one matrix fuses several projections, a view can cut it.")
         if self.overlap in LEARNABLE:
             total = sum(self.overlap_bytes.values())
             lines.append(
@@ -61,10 +63,14 @@ class Report:
 
     def _describe(self, name: str) -> str:
         layout, cost = self.layouts[name], self.overlap_bytes[name]
-        blocks = f", {layout.blocks} blocks" if layout.blocks > 1 else ""
-        columns = ", by columns" if layout.transposed else ""
         overlap = f", overlap {format_bytes(cost)}" if cost else ""
-        return f"n = {layout.n}, p = {layout.p}{blocks}{columns}{overlap}"
+        if isinstance(layout, tuple):
+            sizes = ", ".join(f"{part.n}×{part.p}" for part in layout)
+            return f"{sum(part.blocks for part in layout)} blocks of n×p = {sizes}{overlap}"
+        mixed = " interleaved" if layout.interleaved > 1 else ""
+        blocks = f"{layout.blocks}{mixed} blocks" if layout.blocks > 1 else "one matrix"
+        columns = ", by columns" if layout.transposed else ""
+        return f"n = {layout.n}, p = {layout.p}, {blocks}{columns}{overlap}"
 
     def _describe_moves(self, names: list[str]) -> str:
         moves = [self.moved[name] for name in names if name in self.moved]

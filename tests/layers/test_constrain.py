@@ -66,7 +66,7 @@ def test_feasible_weights_are_left_bit_for_bit(manifold):
 def test_zero_and_rank_deficient_kernels_become_feasible(manifold, value):
     layer = nn.Conv2d(4, 5, 3)
     nn.init.constant_(layer.weight, value)
-    gs.constrain(layer, manifold)
+    gs.constrain(layer, manifold, init="project")
     filters = matrix(layer.weight)
     assert gram_error(filters if manifold == "stiefel" else filters.T.unsqueeze(-1)) < 1e-6
 
@@ -93,7 +93,7 @@ def test_unusual_layers_are_reported():
             "grouped": nn.Conv2d(4, 4, 3, groups=2),
             "transposed": nn.ConvTranspose2d(4, 4, 3),
             "lazy": nn.LazyConv2d(4, 3),
-            "meta": nn.Conv2d(4, 4, 3, device="meta"),
+            "zeros": nn.Conv2d(4, 4, 3).apply(lambda layer: nn.init.zeros_(layer.weight)),
             "frozen": nn.Conv2d(4, 4, 3).requires_grad_(False),
             "parametrized": nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3)),
             "tied": tied,

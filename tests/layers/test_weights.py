@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from timm.models.maxxvit import AttentionCl
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -39,8 +40,13 @@ KINDS = {
     "lstm": (nn.LSTM(3, 5), "weight_ih_l0", _rows(4)),
     "gru cell": (nn.GRUCell(3, 5), "weight_hh", _rows(3)),
     "attention": (nn.MultiheadAttention(6, 2), "in_proj_weight", _rows(3)),
-    "qkv": (_named("qkv", nn.Linear(4, 12)), "qkv.weight", _rows(3)),
-    "c_attn": (_named("c_attn", Conv1D(12, 4)), "c_attn.weight", lambda w: w.T.chunk(3)),
+    "unknown qkv": (_named("qkv", nn.Linear(4, 12)), "qkv.weight", _rows(1)),
+    "qkv": (AttentionCl(4, dim_head=2, head_first=False), "qkv.weight", _rows(3)),
+    "head by head": (
+        AttentionCl(4, dim_head=2),
+        "qkv.weight",
+        lambda w: [part.flatten(0, 1) for part in w.view(2, 3, 2, 4).unbind(1)],
+    ),
     "c_fc": (_named("c_fc", Conv1D(12, 4)), "c_fc.weight", lambda w: [w.T]),
     "bare": (_bare(3, 3), "rotation", _rows(1)),
     "positions": (_bare(1, 7, 4), "rotation", lambda w: w),
@@ -141,7 +147,7 @@ def test_sparse_gradients_give_the_dense_step():
     models = [nn.Embedding(9, 3, sparse=sparse) for sparse in (True, False)]
     models[1].load_state_dict(models[0].state_dict())
     for model in models:
-        gs.constrain(model, weights="*")
+        gs.constrain(model, weights="weight")
         model(torch.tensor([1, 1, 4])).sum().backward()
         gs.optim.CayleyAdam(model.parameters()).step()
     assert_same_state(*models, atol=1e-7)
@@ -173,7 +179,7 @@ def test_every_weight_matrix_is_accounted_for_in_a_short_report():
     model = nn.ModuleList([nn.Embedding(9, 8), nn.LSTM(8, 8), *blocks])
     matrices = sum(param.dim() > 1 for param in model.parameters())
     before = model[0].weight.detach().clone()
-    for choice in ({"include": "*"}, {"weights": "*"}):
+    for choice in ({"include": "*"}, {"weights": ["*", "0.*"]}):
         twin = copy.deepcopy(model)
         report = gs.constrain(twin, **choice)
         assert len(report.constrained) + len(report.skipped) == matrices
@@ -247,7 +253,7 @@ def test_a_shared_layer_is_excluded_under_any_of_its_names():
 @pytest.mark.parametrize("init", [None, "keep", "random", "identity"])
 def test_a_padding_row_stays_zero_or_its_table_is_reported(manifold, init):
     model = nn.Sequential(nn.Embedding(20, 6, padding_idx=2), nn.Linear(6, 3))
-    report = gs.constrain(model, manifold, weights="*", init=init)
+    report = gs.constrain(model, manifold, weights=["*", "0.*"], init=init)
     is_taken = init == "keep" or (manifold, init) == ("stiefel", None)
     assert "0.weight" in report.constrained if is_taken else "padding" in report.skipped["0.weight"]
     model(torch.arange(20)).square().sum().backward()

@@ -144,10 +144,11 @@ def test_lora_factors(weights, tmp_path):
 
 def test_the_zeros_that_leave_a_trained_model_alone_are_not_overwritten():
     with pytest.raises(ValueError, match="look trained"):
-        gs.constrain(_with_lora(), weights="*lora_*")
-    report = gs.constrain(_with_lora(), weights="*lora_*", init="keep")
-    assert all("all zeros" in why for name, why in report.skipped.items() if "lora_B" in name)
-    assert len(report.constrained) == 4
+        gs.constrain(_with_lora(), weights="*lora_B*")
+    for init in (None, "keep"):
+        report = gs.constrain(_with_lora(), weights="*lora_*", init=init)
+        assert sum("all zeros" in why for why in report.skipped.values()) == 4
+        assert len(report.constrained) == 4
 
 
 def test_a_trained_adapter_is_not_overwritten():

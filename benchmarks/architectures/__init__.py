@@ -1,0 +1,1 @@
+"""`constrain` on small instances of real architectures, and on a billion parameters."""
