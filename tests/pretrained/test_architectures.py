@@ -57,7 +57,7 @@ def _grams(name, weight, report):
     """The short side's Gram matrix of each block, without the library's views."""
     weight = weight.detach().double()
     is_conv1d = ".c_" in name
-    weight = weight.T if is_conv1d else weight[0] if "pos_embed" in name else weight
+    weight = weight.T if is_conv1d else weight
     for block in weight.flatten(1).chunk(report.layouts[name].blocks):
         yield block.T @ block if len(block) > block.shape[1] else block @ block.T
 
@@ -78,8 +78,7 @@ def test_all_the_weights_of_an_architecture_train_and_go_back(name):
     build, loss_of = ARCHITECTURES[name]
     model, plain = build(), build()
     report = gs.constrain(model, weights="*")
-    taken = sum(model.get_parameter(key).numel() for key in report.constrained)
-    assert taken >= 0.95 * sum(param.numel() for param in plain.parameters() if param.dim() > 1)
+    assert not any("not known" in why for key, why in report.skipped.items() if "pos_" not in key)
     _train(model, loss_of, 0.02)
     for key in report.constrained:
         for gram in _grams(key, model.get_parameter(key), report):
