@@ -99,7 +99,7 @@ def test_only_the_backend_knows_of_devices(layer):
         "manifolds.stiefel",
         "manifolds.sphere",
         "optim.sgd",
-        "solver.descent",
+        "solver.minimization",
         "layers.convert",
         "nn.orthogonal",
         "nn.lipschitz",

@@ -4,12 +4,15 @@ This is the compact form of Byrd, Nocedal and Schnabel, so its cost in calls doe
 memory. With steps s and changes of gradient y as the rows of S and Y, T the upper triangle of SYᵀ,
 D its diagonal, and P the preconditioner:
 
-    a = T⁻¹Sg        r = γP(g − Yᵀa)        Hg = r + SᵀT⁻ᵀ(Da − Yr)
+    a = T⁻¹Sg        b = T⁻ᵀ(Da + γYPYᵀa − γYPg)        Hg = γPg − γPYᵀa + Sᵀb
+
+Only the products with S and YP need the device. The rest is small, and NumPy is quicker to call.
 
 Old pairs are not transported. They stay in the ambient space, and only Hg is projected: the
 difference is of second order, and transport would cost more than all the rest of a step.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,43 +20,45 @@ from torch import Tensor
 class InverseHessian:
     """The newest pair overwrites the oldest, and T⁻¹ is kept in the order of those rows."""
 
-    def __init__(self, memory: int, gradient: Tensor, is_preconditioned: bool) -> None:
-        self._steps, self._changes = gradient.new_zeros(2, memory, len(gradient))
-        self._preconditioned = torch.zeros_like(self._steps) if is_preconditioned else self._changes
-        self._inverse_triangle = gradient.new_zeros(memory, memory)
-        self._diagonal = gradient.new_zeros(memory)
+    def __init__(self, memory: int, gradient: Tensor) -> None:
+        self._history = gradient.new_zeros(2 * memory, len(gradient))  # S, and then YP
+        self._rows, self._columns = self._history.unbind(), self._history.T
+        self._inverse_triangle, self._gram = np.zeros((2, memory, memory))  # T⁻¹ and YPYᵀ
+        self._diagonal = np.zeros(memory)
         self._scale = 1.0  # γ
-        self.pairs = 0
+        self._tiny = torch.finfo(gradient.dtype).tiny
+        self.memory, self.pairs = memory, 0
 
     def forget(self) -> None:
-        self._inverse_triangle.zero_()
+        self._inverse_triangle.fill(0)
         self.pairs = 0
 
     def learn(self, step: Tensor, change: Tensor, preconditioned_change: Tensor) -> None:
         """Take in s, y and Py, unless they show no positive curvature."""
-        curvature, size = step.dot(change).item(), change.dot(preconditioned_change).item()
-        if not min(curvature, size) > torch.finfo(step.dtype).tiny:
+        memory, inverse, row = self.memory, self._inverse_triangle, self.pairs % self.memory
+        inverse[row] = 0  # T⁻¹ is triangular, so the oldest pair has only this to take with it
+        self._rows[row].copy_(step)
+        self._rows[memory + row].copy_(preconditioned_change)
+        products = self._history.mv(change).tolist()
+        curvature, size = products[row], products[memory + row]
+        if not min(curvature, size) > self._tiny:
             return
-        row = self.pairs % len(self._steps)
-        self._steps[row], self._changes[row], self._diagonal[row] = step, change, curvature
-        if self._preconditioned is not self._changes:
-            self._preconditioned[row] = preconditioned_change
-        # T⁻¹ is triangular, so the oldest pair has only its own row to take with it.
-        inverse = self._inverse_triangle
-        inverse[row] = 0
-        column = inverse.mv(self._steps.mv(change))
+        self._gram[row] = self._gram[:, row] = products[memory:]
+        column = inverse.dot(products[:memory])
         column[row] = -1
-        inverse[:, row] = column.div_(-curvature)
-        self._scale = curvature / size
+        inverse[:, row] = column / -curvature
+        self._diagonal[row], self._scale = curvature, curvature / size
         self.pairs += 1
 
     def descent(self, gradient: Tensor, preconditioned: Tensor) -> Tensor:
         """Return −Hg, given g and Pg."""
         if not self.pairs:
             return -preconditioned
-        a = self._inverse_triangle.mv(self._steps.mv(gradient))
-        r = preconditioned.addmv(self._preconditioned.T, a, beta=self._scale, alpha=-self._scale)
-        weights = self._inverse_triangle.T.mv(
-            (self._diagonal * a).addmv_(self._changes, r, alpha=-1)
+        memory, inverse, scale = self.memory, self._inverse_triangle, self._scale
+        products = np.array(self._history.mv(gradient).tolist())
+        a = inverse.dot(products[:memory])
+        minus_b = (scale * (products[memory:] - self._gram.dot(a)) - self._diagonal * a).dot(
+            inverse
         )
-        return r.addmv_(self._steps.T, weights, beta=-1, alpha=-1)
+        weights = torch.from_numpy(np.concatenate([minus_b, scale * a])).to(gradient)
+        return preconditioned.addmv(self._columns, weights, beta=-scale)

@@ -7,9 +7,7 @@ There the slopes alone decide, as in Hager and Zhang's approximate conditions.
 import math
 from typing import NamedTuple
 
-from torch import Tensor
-
-from gen_stiefel.solver.objective import Iterate, Objective
+from gen_stiefel.solver.objective import Direction, Iterate, Objective
 
 _DECREASE = 1e-4  # the share of the promised fall that a step must deliver
 _FLATTENING = 0.9  # the share of the slope that may remain
@@ -24,22 +22,19 @@ class Trial(NamedTuple):
 
 
 def search_line(
-    objective: Objective, origin: Iterate, direction: Tensor, reach: float, length: float
+    objective: Objective, origin: Iterate, direction: Direction, length: float
 ) -> Trial | None:
-    """Return a good step along `direction`, trying `length` first, or None if there is none.
-
-    Args:
-        reach: how far a unit length moves the points, for their size.
-    """
-    start = short = Trial(0.0, origin.gradient.dot(direction).item(), origin)
+    """Return a good step along `direction`, trying `length` first, or None if there is none."""
+    tangents, flat, reach = direction
+    start = short = Trial(0.0, origin.gradient.dot(flat).item(), origin)
     if not start.slope < 0:
         return None
     long: Trial | None = None
     longest, has_fallen = _LONGEST_REACH / reach, False
     length = min(length, longest)
     for _ in range(_MOST_TRIALS):
-        iterate = objective.move(origin, direction, length)
-        trial = Trial(length, iterate.gradient.dot(direction).item(), iterate)
+        iterate = objective.move(origin, tangents, length)
+        trial = Trial(length, iterate.gradient.dot(flat).item(), iterate)
         rise = iterate.value - origin.value
         falls = rise < _DECREASE * length * start.slope * objective.unit
         is_blurred = abs(rise) <= objective.eps**0.5 * abs(

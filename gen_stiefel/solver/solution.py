@@ -18,10 +18,11 @@ class Solution:
         evaluations: the calls of the loss, each with its gradient.
         reason: why it stopped, or None while it is running.
 
-            - "tolerance": the gradient's norm is within `rtol` or `atol`.
-            - "rounding": every entry of the gradient is zero, to within its rounding error.
+            - "tolerance": `rtol` or `atol` is met.
+            - "rounding": the points have settled, and the gradient is no more than a change in
+              their last digits would cause.
             - "stalled": neither holds, and yet no step makes progress. The loss is not smooth, or
-              too ill-conditioned for its precision, or its gradient is wrong.
+              rounding hides its minimum.
             - "max_steps" or "callback": it was told to.
     """
 

@@ -1,14 +1,17 @@
 """`minimize` never passes a failure off as a solution."""
 
+import numpy as np
 import pytest
+import scipy.linalg
 import torch
 
 import gen_stiefel as gs
 from benchmarks import solver_problems
+from tests.support import spd
 
 import geoopt
 
-DOUBLE = torch.float64
+DOUBLE, FREE = torch.float64, geoopt.Euclidean()
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def test_a_bad_loss_is_refused(x, loss, error, cause):
 @pytest.mark.parametrize(
     ("points", "error", "cause"),
     [
-        (lambda x: [x, torch.ones(2).double()], ValueError, r"not depend on points\[1\]"),
+        (lambda x: [x, FREE.origin(2, dtype=DOUBLE)], ValueError, r"not depend on points\[1\]"),
         (lambda x: x.mul_(1.0001), ValueError, "off its manifold: XᵀSX = I is off by 2.0e-04"),
         (lambda x: x.mul_(torch.nan), ValueError, "non-finite entries"),
         (lambda x: [x, torch.ones(2)], ValueError, "one precision"),
@@ -61,10 +64,49 @@ def test_bad_points_are_refused(x, points, error, cause):
 
 
 @pytest.mark.parametrize(
+    "untagged",
+    [lambda x: x.manifold.projx(x + 1), torch.clone, torch.detach, lambda x: x.float().double()],
+)
+def test_a_point_that_lost_its_manifold_is_refused_until_it_is_given_one(x, untagged):
+    y, target = untagged(x), torch.randn(6, 2, dtype=DOUBLE)
+
+    def loss(*points):
+        return sum((point - target).square().sum() for point in points)
+
+    for points in (y, [x, y], torch.nn.Parameter(y)):
+        with pytest.raises(TypeError, match=r"carries no manifold.*manifold="):
+            gs.minimize(loss, points)
+    assert gs.minimize(loss, y, manifold=x.manifold).converged
+    np.testing.assert_allclose(y, scipy.linalg.polar(target)[0], atol=1e-7)
+
+
+def test_the_advice_for_a_point_off_its_manifold_works(x):
+    x.mul_(2)
+    with pytest.raises(ValueError, match=r"x\.data = manifold\.projx\(x\)"):
+        gs.minimize(_corner, x)
+    x.data = x.manifold.projx(x)
+    assert gs.minimize(_corner, x).value == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda a, x: a @ x, lambda a, x: -2 * a @ x, lambda a, x: 2 * a @ x + 1],
+    ids=["a factor", "a sign", "a term"],
+)
+def test_a_wrong_gradient_is_refused(wrong, dtype):
+    a, x = spd(9, dtype=dtype), gs.GeneralizedGrassmann().random(9, 2, dtype=dtype)
+    with pytest.raises(ValueError, match="not that of the loss"):
+        gs.minimize(lambda x: (x * (a @ x)).sum(), x, gradient=lambda x: wrong(a, x))
+
+
+@pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"precondition": torch.neg}, "positive definite"),
-        ({"precondition": torch.t}, "turned shapes"),
+        ({"precondition": torch.t}, r"gave shape \(2, 6\)"),
+        ({"gradient": lambda x: [x, x]}, "gave 2 results for 1"),
+        ({"manifold": gs.Sphere()}, "carry another"),
         ({"memory": 0}, "memory must be at least 1"),
         ({"rtol": -1}, "rtol must be at least 0"),
     ],
@@ -76,14 +118,14 @@ def test_bad_options_are_refused(x, options, cause):
 
 def test_a_step_out_of_the_losss_domain_is_shortened():
     x = torch.tensor([5.0], dtype=DOUBLE)
-    assert gs.minimize(lambda x: (100 * x - x.log()).sum(), x).converged
+    assert gs.minimize(lambda x: (100 * x - x.log()).sum(), x, manifold=FREE).converged
     assert x.item() == pytest.approx(0.01, rel=1e-12)
 
 
 def test_an_interruption_leaves_a_plain_tensor_where_it_was():
     x, factors = torch.ones(2), iter([1.0])
     with pytest.raises(StopIteration):
-        gs.minimize(lambda x: next(factors) * x.square().sum(), x)
+        gs.minimize(lambda x: next(factors) * x.square().sum(), x, manifold=FREE)
     assert x.tolist() == [1, 1]
 
 
@@ -109,8 +151,10 @@ def test_a_stall_is_not_convergence(x, loss):
 
 
 @pytest.mark.filterwarnings("ignore:minimize did not converge")
-@pytest.mark.parametrize("penalty", [1e12, 1e20, 1e40])
-def test_a_huge_first_gradient_does_not_loosen_the_tolerance(penalty):
+@pytest.mark.parametrize("penalty", [1e12, 1e20, 1e30, 1e40])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_huge_first_gradient_does_not_loosen_the_tolerance(penalty, seed):
+    torch.manual_seed(seed)
     a = torch.tensor(solver_problems.string(12).a.toarray())
     expected = torch.linalg.eigvalsh(a[1:, 1:])[:2].sum().item()
     a[0, 0] = penalty

@@ -68,7 +68,7 @@ def test_points_of_every_kind_together():
         offset = (free - c[0]).square().sum()
         return line @ a @ line + _trace(b)(frames) - (directions * c).sum() + offset
 
-    solution = gs.minimize(loss, [line, frames, directions, free])
+    solution = gs.minimize(loss, [line, frames, directions, free], manifold=geoopt.Euclidean())
     lowest = torch.linalg.eigvalsh(a)[0] + 2 * torch.linalg.eigvalsh(b)[0] - c.norm(dim=1).sum()
     assert solution.value == pytest.approx(lowest.item(), abs=1e-12)
     assert_close(free, c[0], atol=1e-6, rtol=0)
@@ -111,6 +111,39 @@ def test_an_exact_fit_converges_though_its_whole_gradient_vanishes(dtype):
     assert (x - target).abs().max() < LIMIT[dtype]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+@pytest.mark.parametrize(("n", "rank"), [(3, 2), (5, 2), (4, 1)])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_exact_fit_of_flat_data_converges(seed, n, rank, dtype):
+    torch.manual_seed(seed)
+    cloud = torch.randn(30, n, dtype=dtype) * (torch.arange(n) < rank)
+    x, rotation = (gs.GeneralizedStiefel().random(n, n, dtype=dtype) for _ in range(2))
+    solution = gs.minimize(lambda x: (cloud @ (x - rotation)).square().sum(), x)
+    assert solution.reason == "rounding"
+    assert (x - rotation)[:rank].abs().max() < LIMIT[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noisy_fit_of_flat_data_converges(seed, dtype):
+    torch.manual_seed(seed)
+    cloud, target = torch.randn(2, 30, 3, dtype=dtype)
+    cloud[:, 2] = 0
+    x = gs.GeneralizedStiefel().random(3, 3, dtype=dtype)
+    assert gs.minimize(lambda x: (cloud @ x - target).square().sum(), x).converged
+    expected, _ = scipy.linalg.orthogonal_procrustes(cloud, target)
+    np.testing.assert_allclose(x[:2], expected[:2], atol=LIMIT[dtype] ** 0.5)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(4, DOUBLE), (8, DOUBLE), (8, torch.float32)])
+def test_more_components_than_the_data_have(count, dtype):
+    samples = torch.randn(2, 8, dtype=dtype)
+    x = gs.GeneralizedGrassmann().random(8, count, dtype=dtype)
+    solution = gs.minimize(_trace(-samples.T @ samples), x)
+    assert solution.converged
+    assert -solution.value == pytest.approx(samples.square().sum().item(), rel=LIMIT[dtype])
+
+
 def test_rosenbrock_takes_about_as_many_evaluations_as_in_scipy():
     x = torch.full((10,), -1.0, dtype=DOUBLE)
     options = {"gtol": 1e-8, "ftol": 0}
@@ -122,17 +155,46 @@ def test_rosenbrock_takes_about_as_many_evaluations_as_in_scipy():
         options=options,
     )
     solution = gs.minimize(
-        lambda x: (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum(), x, atol=1e-8
+        lambda x: (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum(),
+        x,
+        manifold=geoopt.Euclidean(),
+        atol=1e-8,
     )
     np.testing.assert_allclose(x, 1, atol=1e-7)
     assert solution.evaluations < 1.5 * peer.nfev
 
 
-def test_a_solved_problem_takes_no_step():
-    x, loss = gs.GeneralizedGrassmann().random(9, 2, dtype=DOUBLE), _trace(spd(9))
-    assert gs.minimize(loss, x).steps > 0
-    solution = gs.minimize(loss, x)
-    assert (solution.steps, solution.converged) == (0, True)
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+def test_a_solved_problem_stays_solved(dtype):
+    x, loss = gs.GeneralizedGrassmann().random(9, 2, dtype=dtype), _trace(spd(9, dtype=dtype))
+    first = gs.minimize(loss, x)
+    for _ in range(4):
+        again = gs.minimize(loss, x)
+        assert again.converged
+        assert again.value == pytest.approx(first.value, rel=LIMIT[dtype])
+
+
+@pytest.mark.parametrize("dtype", LIMIT)
+@pytest.mark.parametrize("form", ["identity", "dense", "sparse"])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_gradient_by_hand_takes_the_steps_of_autograd(together, form, dtype):
+    a, manifold = spd(9, dtype=dtype), gs.GeneralizedGrassmann(overlap(form, 9, dtype=dtype))
+    x = geoopt.ManifoldParameter(manifold.random(9, 2, dtype=dtype))
+    y = x.detach().clone()
+
+    def gradient(x):
+        return 2 * a.numpy() @ x.numpy()
+
+    def loss(x):
+        value = np.vdot(x.numpy(), gradient(x)).real / 2
+        return (value, gradient(x)) if together else value
+
+    solution = gs.minimize(loss, x, gradient=together or gradient)
+    expected = gs.minimize(_trace(a), y, manifold=manifold)
+    assert solution.converged
+    assert abs(solution.steps - expected.steps) <= 1
+    assert_close(x.detach(), y, atol=LIMIT[dtype] ** 0.5, rtol=0)
+    assert x.requires_grad
 
 
 @pytest.mark.parametrize("form", ["dense", "sparse"])
@@ -150,7 +212,7 @@ def test_a_preconditioner_solves_a_stiff_beam_in_few_steps(form):
 def test_the_compact_form_is_the_bfgs_update_of_the_last_pairs():
     hessian, preconditioner = spd(7), spd(7)
     *steps, gradient = torch.randn(6, 7, dtype=DOUBLE)
-    estimate = InverseHessian(3, gradient, is_preconditioned=True)
+    estimate = InverseHessian(3, gradient)
     for s in steps:
         estimate.learn(s, hessian @ s, preconditioner @ hessian @ s)
     y = hessian @ steps[-1]
