@@ -1,10 +1,14 @@
 """The problems that the solver is timed and tested on."""
 
+import io
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.io
 import scipy.sparse
+import scipy.spatial
 
 
 class Smooth(NamedTuple):
@@ -17,6 +21,7 @@ class Smooth(NamedTuple):
     cost: Callable
     gradient: Callable
     hessian: Callable
+    both: Callable  # the cost and the gradient, from shared products
 
 
 class Pair(NamedTuple):
@@ -38,10 +43,19 @@ def _start(rng: np.random.Generator, n: int, p: int) -> np.ndarray:
     return np.linalg.qr(rng.normal(size=(n, p))).Q
 
 
+def _inner(a: Any, b: Any) -> Any:
+    return a.ravel().dot(b.ravel())
+
+
 def brockett(n: int, p: int) -> Smooth:
     """tr XᵀAXN, whose minimum is the lowest eigenvectors of A, in order."""
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(n, n))
+
+    def both(a: Any, weights: Any, x: Any) -> tuple[Any, Any]:
+        gradient = (a @ x) * (2 * weights)
+        return _inner(x, gradient) / 2, gradient
+
     return Smooth(
         f"Brockett {n}×{p}",
         False,
@@ -50,6 +64,7 @@ def brockett(n: int, p: int) -> Smooth:
         lambda a, weights, x: (x * (a @ x) * weights).sum(),
         lambda a, weights, x: 2 * (a @ x) * weights,
         lambda a, weights, x, u: 2 * (a @ u) * weights,
+        both,
     )
 
 
@@ -58,6 +73,11 @@ def procrustes(n: int, p: int) -> Smooth:
     rng = np.random.default_rng(0)
     a = rng.normal(size=(2 * n, n)) / (2 * n) ** 0.5
     b = a @ _start(rng, n, p) + 0.1 * rng.normal(size=(2 * n, p)) / (2 * n) ** 0.5
+
+    def both(a: Any, b: Any, x: Any) -> tuple[Any, Any]:
+        residual = a @ x - b
+        return _inner(residual, residual), 2 * (a.T @ residual)
+
     return Smooth(
         f"Procrustes {n}×{p}",
         False,
@@ -66,6 +86,7 @@ def procrustes(n: int, p: int) -> Smooth:
         lambda a, b, x: ((a @ x - b) ** 2).sum(),
         lambda a, b, x: 2 * (a.T @ (a @ x - b)),
         lambda a, b, x, u: 2 * (a.T @ (a @ u)),
+        both,
     )
 
 
@@ -83,6 +104,11 @@ def nonlinear_eigenproblem(n: int, p: int) -> Smooth:
     def hessian(laplacian: Any, inverse: Any, x: Any, u: Any) -> Any:
         return hamiltonian(laplacian, inverse, x, u) + 2 * (inverse @ (x * u).sum(1))[:, None] * x
 
+    def both(laplacian: Any, inverse: Any, x: Any) -> tuple[Any, Any]:
+        density, kinetic = (x * x).sum(1), laplacian @ x
+        potential = inverse @ density
+        return _inner(x, kinetic) / 2 + density @ potential / 4, kinetic + potential[:, None] * x
+
     return Smooth(
         f"nonlinear eigenproblem {n}×{p}",
         True,
@@ -91,6 +117,7 @@ def nonlinear_eigenproblem(n: int, p: int) -> Smooth:
         cost,
         lambda laplacian, inverse, x: hamiltonian(laplacian, inverse, x, x),
         hessian,
+        both,
     )
 
 
@@ -127,6 +154,59 @@ def beam(elements: int, *, clamped: bool = True) -> Pair:
     return Pair(scipy.sparse.csc_array(k[free]), scipy.sparse.csc_array(m[free]), 5, shift)
 
 
+def elastic_block(nodes: tuple[int, int, int], count: int, digits: int = 8) -> Pair:
+    """A free block of steel in trilinear cubes, rounded as a file's numbers are.
+
+    It has six zero modes, which the rounding splits and moves to either side of zero.
+    """
+    h, lame, shear, density = 0.0137, 1.15e11, 7.69e10, 7850
+
+    def line(n: int, element: list[list[float]]) -> Any:
+        ends = [scipy.sparse.eye_array(n - 1, n, k=k) for k in (0, 1)]
+        return sum(element[i][j] * ends[i].T @ ends[j] for i in (0, 1) for j in (0, 1))
+
+    def integral(i: int | None, j: int | None) -> Any:
+        """∫ ∂ᵢφ ∂ⱼψ over the block, for every two shape functions."""
+        elements = {
+            (False, False): [[h / 3, h / 6], [h / 6, h / 3]],
+            (True, False): [[-0.5, -0.5], [0.5, 0.5]],
+            (False, True): [[-0.5, 0.5], [-0.5, 0.5]],
+            (True, True): [[1 / h, -1 / h], [-1 / h, 1 / h]],
+        }
+        lines = (line(n, elements[axis == i, axis == j]) for axis, n in enumerate(nodes))
+        return reduce(partial(scipy.sparse.kron, format="csr"), lines)
+
+    laplacian = sum(integral(k, k) for k in range(3))
+    blocks = [
+        [lame * integral(i, j) + shear * (integral(j, i) + (i == j) * laplacian) for j in range(3)]
+        for i in range(3)
+    ]
+    k = scipy.sparse.block_array(blocks, format="csc")
+    m = scipy.sparse.block_diag([density * integral(None, None)] * 3, format="csc")
+    return Pair(_rounded(k, digits), _rounded(m, digits), count, shift=-1e6)
+
+
+def spring_ball(nodes: int, count: int, digits: int = 8) -> Pair:
+    """Unit masses scattered in a free ball, each tied to its twelve nearest by unit springs."""
+    rng = np.random.default_rng(0)
+    places = rng.normal(size=(nodes, 3))
+    places *= np.cbrt(rng.random((nodes, 1))) / np.linalg.norm(places, axis=1, keepdims=True)
+    far = scipy.spatial.KDTree(places).query(places, 13)[1][:, 1:].ravel()
+    near = np.arange(nodes).repeat(12)
+    axes = places[far] - places[near]
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    columns = np.c_[3 * far[:, None] + range(3), 3 * near[:, None] + range(3)]
+    starts = 6 * np.arange(len(axes) + 1)
+    stretches = scipy.sparse.csr_array((np.c_[axes, -axes].ravel(), columns.ravel(), starts))
+    return Pair(_rounded(stretches.T @ stretches, digits), None, count, shift=-1e-4)
+
+
+def _rounded(symmetric: Any, digits: int) -> Any:
+    file = io.BytesIO()
+    scipy.io.mmwrite(file, symmetric, precision=digits, symmetry="symmetric")
+    return scipy.io.mmread(io.BytesIO(file.getvalue()), spmatrix=False).tocsc()
+
+
 def hard_pairs() -> dict[str, Pair]:
     """Small eigenproblems that are stiff, oddly scaled, singular, indefinite or complex."""
     k, m, count, _ = string(100)
@@ -143,9 +223,18 @@ def hard_pairs() -> dict[str, Pair]:
     }
 
 
+def large_pairs() -> dict[str, Pair]:
+    pairs = {"membrane, 10,000 rows": membrane(100)}
+    for count in (16, 20):
+        pairs[f"free steel block, {count} pairs"] = elastic_block((21, 8, 8), count)
+        pairs[f"free steel cube, {count} pairs"] = elastic_block((11, 11, 11), count)
+        pairs[f"free ball of springs, {count} pairs"] = spring_ball(1333, count)
+    return pairs
+
+
 def relative_difference(values: np.ndarray, expected: np.ndarray) -> float:
     """Return the largest, with each zero mode judged against the first mode that is not one."""
     sizes = abs(expected)
     return float(
-        (abs(values - expected) / sizes.clip(sizes[sizes > 1e-9 * sizes.max()].min())).max()
+        (abs(values - expected) / sizes.clip(sizes[sizes > 1e-5 * sizes.max()].min())).max()
     )

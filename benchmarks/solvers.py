@@ -25,8 +25,6 @@ from benchmarks import report, solver_problems
 from benchmarks.suites import Case
 from benchmarks.timing import describe_machine
 
-import geoopt
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # scripts, which import one another
 from eigenproblem import lowest_eigenpairs
 
@@ -35,9 +33,8 @@ PEERS = {
     "conjugate gradient": pymanopt.optimizers.ConjugateGradient,
     "trust regions": pymanopt.optimizers.TrustRegions,
 }
-AUTOMATIC = ("autograd", "pytorch")
-BY_HAND = "numpy"  # with the gradient and the Hessian written out, where ours come from autograd
-
+BACKENDS = {"autograd": anp.array, "pytorch": torch.tensor, "numpy": np.array}
+BY_HAND = "numpy"  # pymanopt's back end with the gradient and the Hessian written out
 
 Run = Callable[[], tuple[Any, Any]]
 
@@ -49,24 +46,28 @@ class Result(NamedTuple):
     converged: bool = True
 
 
-def _timed(run: Run, budget: float = 0.4) -> tuple[float, Any]:
+def _timed(run: Run, budget: float = 0.5) -> tuple[float, Any]:
     """Return the median seconds of as many runs as fit the budget, and the last result."""
     samples: list[float] = []
-    while sum(samples) < budget and len(samples) < 9:
+    while sum(samples) < budget and len(samples) < 25:
         start = time.perf_counter()
         result = run()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples), result
 
 
-def _ours(problem: solver_problems.Smooth) -> Run:
+def _ours(problem: solver_problems.Smooth, backend: str, by_hand: bool) -> Run:
     manifold = gs.GeneralizedGrassmann() if problem.subspace else gs.GeneralizedStiefel()
-    loss = partial(problem.cost, *map(torch.tensor, problem.data))
+    data = map(BACKENDS[backend], problem.data)
+    function = partial(problem.both if by_hand else problem.cost, *data)
+    loss = (lambda x: function(x.numpy())) if backend == "numpy" else function
 
     def run() -> tuple[Any, int]:
-        x = geoopt.ManifoldTensor(torch.tensor(problem.start), manifold=manifold)
-        steps = gs.minimize(loss, x, rtol=0, atol=GRADIENT_NORM).steps
-        return x.numpy(), steps
+        x = torch.tensor(problem.start)
+        solution = gs.minimize(
+            loss, x, manifold=manifold, gradient=by_hand, rtol=0, atol=GRADIENT_NORM
+        )
+        return x.numpy(), solution.steps
 
     return run
 
@@ -74,8 +75,8 @@ def _ours(problem: solver_problems.Smooth) -> Run:
 def _peer(
     problem: solver_problems.Smooth, manifold: Any, solver: Any, backend: str, limit: float
 ) -> Run:
-    convert = {"autograd": anp.array, "pytorch": torch.tensor, "numpy": np.array}[backend]
-    data, decorate = list(map(convert, problem.data)), getattr(pymanopt.function, backend)(manifold)
+    data = list(map(BACKENDS[backend], problem.data))
+    decorate = getattr(pymanopt.function, backend)(manifold)
     derivatives = {}
     if backend == BY_HAND:
         derivatives = {
@@ -102,9 +103,13 @@ def _race(problem: solver_problems.Smooth, limit: float) -> Iterator[Result]:
     """Run all from one start, and measure every end point by the same formulas."""
     kind = pymanopt.manifolds.Grassmann if problem.subspace else pymanopt.manifolds.Stiefel
     manifold = kind(*problem.start.shape)
-    runs = {"minimize": _ours(problem)}
+    runs = {
+        "minimize": _ours(problem, "pytorch", by_hand=False),
+        "minimize, by hand in torch": _ours(problem, "pytorch", by_hand=True),
+        "minimize, by hand in NumPy": _ours(problem, "numpy", by_hand=True),
+    }
     for name, solver in PEERS.items():
-        for backend in (*AUTOMATIC, BY_HAND):
+        for backend in BACKENDS:
             runs[f"{name}, {backend}"] = _peer(problem, manifold, solver, backend, limit)
     for name, run in runs.items():
         seconds, (x, steps) = _timed(run)
@@ -115,7 +120,9 @@ def _race(problem: solver_problems.Smooth, limit: float) -> Iterator[Result]:
 
 def _beside_eigsh(pair: solver_problems.Pair) -> Iterator[Result]:
     a, s, count, shift = pair
-    eigsh = partial(scipy.sparse.linalg.eigsh, a.astype(s.dtype), count, s, sigma=shift)
+    eigsh = partial(
+        scipy.sparse.linalg.eigsh, a if s is None else a.astype(s.dtype), count, s, sigma=shift
+    )
     seconds, (values, _) = _timed(partial(lowest_eigenpairs, a, s, count), budget=2)
     peer_seconds, (expected, _) = _timed(eigsh, budget=2)
     difference = solver_problems.relative_difference(values.numpy(), np.sort(expected.real))
@@ -124,9 +131,10 @@ def _beside_eigsh(pair: solver_problems.Pair) -> Iterator[Result]:
 
 
 def _case(name: str, results: list[Result]) -> tuple[Case, dict[str, Any]]:
-    """Ours comes first. Its rivals are those that got there."""
-    ours, *peers = results
-    rivals = {ours.name: [peer.name for peer in peers if peer.converged and ours.converged]}
+    """The rivals of each of ours are the peers that got there."""
+    ours = [r.name for r in results if r.name.startswith(("minimize", "recipe"))]
+    arrived = [r.name for r in results if r.converged]
+    rivals = {name: [n for n in arrived if n not in ours] for name in ours if name in arrived}
     notes = {r.name: r.note + ("" if r.converged else ": not converged") for r in results}
     measured = {r.name: {"seconds": r.seconds, "note": notes[r.name]} for r in results}
     return Case(name, {}, rivals), measured
@@ -141,13 +149,13 @@ def main(
     """Add the suites `minimize` and `eigenproblem` to results.csv in `out`.
 
     Args:
-        inputs: run only the problems whose name contains this.
+        inputs: run only the problems whose name, after the suite's, contains this.
         limit: the seconds after which a peer is stopped.
         lund: a folder with the Harwell-Boeing lund_a.mtx and lund_b.mtx, to time as well.
     """
     warnings.filterwarnings("ignore", module="pymanopt")
     machine = describe_machine(torch.device("cpu"), ("pymanopt", "scipy"))
-    pairs = solver_problems.hard_pairs() | {"membrane, 10,000 rows": solver_problems.membrane(100)}
+    pairs = solver_problems.hard_pairs() | solver_problems.large_pairs()
     if lund:
         a, s = (scipy.io.mmread(lund / f"lund_{name}.mtx").tocsc() for name in "ab")
         pairs["LUND"] = solver_problems.Pair(a, s, 5)
@@ -157,7 +165,7 @@ def main(
     }
     for suite, races in suites.items():
         for name, race in races.items():
-            if inputs in name:
+            if inputs in f"{suite}: {name}":
                 report.record(out, suite, *_case(name, list(race)), machine)
 
 

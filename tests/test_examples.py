@@ -103,6 +103,31 @@ def test_a_free_chain_whose_springs_differ_a_million_times():
     assert solver_problems.relative_difference(values.numpy(), scipy.linalg.eigvalsh(a)[:4]) < 1e-7
 
 
+@pytest.mark.parametrize("digits", [6, 8, 17])
+@pytest.mark.parametrize("count", [1, 4, 6, 7, 16, 20, 108])
+def test_a_free_body_as_it_was_saved_at_any_count(count, digits):
+    a, s, *_ = solver_problems.elastic_block((4, 3, 3), count, digits)
+    values, _ = eigenproblem.lowest_eigenpairs(a, s, count)
+    expected = scipy.linalg.eigh(a.toarray(), s.toarray(), eigvals_only=True)
+    assert abs(expected[:6]).max() < 1e-4 * expected[6]
+    assert values.tolist() == pytest.approx(expected[:count], rel=1e-7, abs=1e-7 * expected[6])
+
+
+@pytest.mark.parametrize("digits", [8, 17])
+@pytest.mark.parametrize("count", [2, 26])
+def test_more_zero_modes_than_spare_columns(count, digits):
+    a = scipy.sparse.block_diag([solver_problems.spring_ball(14, count, digits).a] * 4)
+    values, _ = eigenproblem.lowest_eigenpairs(a, None, count)
+    expected = scipy.linalg.eigvalsh(a.toarray())
+    assert values.tolist() == pytest.approx(expected[:count], rel=1e-7, abs=1e-7 * expected[24])
+
+
+@pytest.mark.parametrize("diagonal", [[0] * 20, [1] * 20, range(20), [0, 0, 1e20, 3, 1e20, 2]])
+def test_diagonal_matrices(diagonal):
+    values, _ = eigenproblem.lowest_eigenpairs(np.diag(diagonal), None, 3)
+    assert values.tolist() == pytest.approx(sorted(diagonal)[:3], rel=1e-7, abs=1e-12)
+
+
 def test_the_bound_states_of_an_atom():
     radii = 0.05 * np.arange(1, 301)
     a = solver_problems.string(300).a / (2 * 0.05**2) - scipy.sparse.diags_array(10 / radii)
@@ -170,11 +195,36 @@ def test_each_field_of_a_file_is_read(kind, entries, expected, tmp_path):
         ("real symmetric", ["2 1 1.5", "1 2 1.5"], "both triangles"),
         ("real general", ["1 1 1e20", "2 1 1.5", "2 2 3"], "symmetric"),
         ("real general", ["1 1 nan"], "finite"),
+        ("real general", ["0 0 1"], "numbered from 1 to 2"),
+        ("real skew-symmetric", ["2 1 1"], "does not begin like"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(kind, entries, cause, tmp_path):
     with pytest.raises(SystemExit, match=rf"a\.mtx.*{cause}"):
         eigenproblem.main(_write(tmp_path / "a.mtx", kind, entries), count=1)
+
+
+@pytest.mark.parametrize("layout", [np.array, scipy.sparse.coo_array])
+@pytest.mark.parametrize("symmetry", ["general", "hermitian"])
+@pytest.mark.parametrize(
+    "as_saved",
+    [
+        lambda text: text.rstrip() + " ",
+        lambda text: text + "\n% the end",
+        lambda text: text.replace("2.5", "+2.5"),
+        lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n").replace(" ", "\t"),
+    ],
+    ids=["a last space", "a last comment", "a plus", "from Windows"],
+)
+def test_a_file_is_read_as_saved_unless_it_is_cut(as_saved, symmetry, layout, tmp_path):
+    path, a = tmp_path / "a.mtx", np.array([[2.5, 1j, 3], [-1j, 4, 5 - 6j], [3, 5 + 6j, 7]])
+    scipy.io.mmwrite(path, layout(a), symmetry=symmetry)
+    text = path.read_text()
+    path.write_bytes(as_saved(text).encode())
+    assert (read_hermitian(path).toarray() == a).all()
+    path.write_bytes(as_saved("".join(text.splitlines(keepends=True)[:-1])).encode())
+    with pytest.raises(ValueError, match=r"should have \d entries, and has"):
+        read_hermitian(path)
 
 
 def test_a_compressed_file_is_read_unless_it_is_cut(string):
