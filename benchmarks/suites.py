@@ -34,7 +34,7 @@ class Case:
 def _ours(model: nn.Module, make: Callable[..., Any], lr: float = LR, **rates: float) -> Contender:
     optimizer = make(gs.param_groups(model, lr, **rates))
     # Under one gradient a small point soon converges, and short steps would flatter us.
-    reverse = functools.partial(torch._foreach_neg_, [param.grad for param in trainable(model)])
+    reverse = functools.partial(torch.foreach.neg_, [param.grad for param in trainable(model)])
     return Contender(optimizer.step, lambda: gs.constraint_error(model), reverse)
 
 

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gen_stiefel as gs
-from gen_stiefel.backend import batching
 
 import geoopt
 
@@ -145,9 +144,3 @@ class Operations(TorchDispatchMode):
         sizes = [t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         self.largest = max([self.largest, *sizes])
         return result
-
-
-def cut_into_bands(monkeypatch, rows):
-    """Make any matrix take the route of a large one."""
-    monkeypatch.setattr(batching, "_CACHED_ENTRIES", 1)
-    monkeypatch.setattr(batching, "_BAND_ROWS", rows)

@@ -1,4 +1,4 @@
-"""The one switch between devices: may this one be asked for a value?
+"""The one switch between devices: can a value be read from this one without waiting?
 
 Every device runs the same arithmetic. Reading a value stalls an accelerator, so there a step does
 all the work that could be needed. A CPU looks, and skips what it sees to be needless.
@@ -15,22 +15,22 @@ from torch import Tensor
 
 Flag = Tensor | bool
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_asks_cpu = True
+_reads_cpu = True
 
 
-def may_ask(tensor: Tensor) -> bool:
-    return _asks_cpu and tensor.is_cpu and not torch.compiler.is_compiling()
+def reads_freely(tensor: Tensor) -> bool:
+    return _reads_cpu and tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 @contextmanager
 def as_accelerator() -> Iterator[None]:
     """Treat the CPU as any other device, which is how the tests run a GPU's step without one."""
-    global _asks_cpu
-    before, _asks_cpu = _asks_cpu, False
+    global _reads_cpu
+    before, _reads_cpu = _reads_cpu, False
     try:
         yield
     finally:
-        _asks_cpu = before
+        _reads_cpu = before
 
 
 def largest(values: Tensor) -> float:
@@ -42,14 +42,28 @@ def largest(values: Tensor) -> float:
 
 
 def norm_bound(matrices: Tensor, known: float = math.inf) -> float:
-    """Bound the spectral norms in a batch: by `known`, or lower if the device may be asked."""
-    if known < math.inf and not may_ask(matrices):
+    """Bound the spectral norms in a batch: by `known`, or lower if that is free to find out."""
+    if known < math.inf and not reads_freely(matrices):
         return known
     return min(known, largest(torch.linalg.vector_norm(matrices, dim=(-2, -1))))
 
 
+class LateRead:
+    """Values on their way to the host. Reading them waits for no work that was queued later."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._arrival = values.to("cpu", non_blocking=True), None
+        if values.device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
+            self._arrival = torch.accelerator.current_stream(values.device).record_event()
+
+    def tolist(self) -> list[float]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._values.tolist()
+
+
 def same_values(a: Tensor, b: Tensor) -> Flag:
-    return torch.equal(a, b) if may_ask(a) else (a == b).all()
+    return torch.equal(a, b) if reads_freely(a) else (a == b).all()
 
 
 def all_hold(flags: Sequence[Flag]) -> bool:
@@ -60,13 +74,14 @@ def all_hold(flags: Sequence[Flag]) -> bool:
     )
 
 
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 def widen_under_autocast(tensor: Tensor) -> Tensor:
     """Take autocast's half precision back to float32, as torch's own factorisations do."""
-    if tensor.dtype not in (torch.float16, torch.bfloat16):
-        return tensor
-    kind = tensor.device.type
-    is_casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return tensor.float() if is_casting else tensor
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.float() if is_half and is_autocasting(tensor.device) else tensor
 
 
 def is_capturing() -> bool:

@@ -1,5 +1,7 @@
 """The dtypes that can hold a constraint, and a shield against settings that would round it away."""
 
+import math
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -9,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from gen_stiefel.backend.device import is_autocasting, largest, reads_freely
+
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
-_ROUGH_FROM = 129  # rows and columns; on a smaller matrix converting costs what it saves
+_BFLOAT16_FROM = 2**14  # entries; on a smaller matrix converting costs what it saves
+_ROUNDOFF = {"tf32": 2.0**-11, "bf16": 2.0**-8}
 _ONEDNN: Any = torch.backends.mkldnn
 _MATMUL_SETTINGS: tuple[Any, ...] = (torch.backends.cuda.matmul, _ONEDNN.matmul)
 
@@ -38,17 +43,28 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if is_half(dtype) else dtype
 
 
-def roughen(matrices: Tensor) -> Tensor:
-    """Return large float32 matrices in bfloat16, where its products are the faster."""
-    is_large = matrices.dtype == torch.float32 and min(matrices.shape[-2:]) >= _ROUGH_FROM
-    return matrices.bfloat16() if is_large and _has_fast_bfloat16(matrices.device) else matrices
+def fastest_dtype(dtype: torch.dtype, device: torch.device, entries: int) -> torch.dtype:
+    """Return bfloat16 for a large float32 matrix, where its products are the faster."""
+    is_large = dtype == torch.float32 and entries >= _BFLOAT16_FROM
+    return torch.bfloat16 if is_large and _has_fast_bfloat16(device) else dtype
 
 
 @cache
 def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(map(features.get, ("avx512_bf16", "amx_bf16")))
+
+
+def roundoff(dtype: torch.dtype, device: torch.device) -> float:
+    """Return the relative error with which a product takes its factors, under torch's settings."""
+    exact = torch.finfo(dtype).eps / 2
+    if is_double(dtype) or is_half(dtype):
+        return exact
+    if device.type == "xpu" and _ONEDNN.allow_tf32:
+        return _ROUNDOFF["tf32"]
+    return _ROUNDOFF.get(_MATMUL_SETTINGS[device.type != "cuda"].fp32_precision, exact)
 
 
 def is_double(dtype: torch.dtype) -> bool:
@@ -76,40 +92,89 @@ def convert_like(x: Tensor, like: Tensor) -> Tensor:
     return x.to(like.device).to(like.dtype) if is_double(like.dtype) else x.to(like.dtype).to(like)
 
 
+def within_range(vectors: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Scale down those vectors whose squares could overflow: in float32, at a norm of 4e15."""
+    longest = math.sqrt(torch.finfo(vectors.dtype).max) / 2**12
+    limit = longest / math.sqrt(math.prod([vectors.shape[dim] for dim in dims]))
+    if reads_freely(vectors) and largest(torch.linalg.vector_norm(vectors.detach())) <= limit:
+        return vectors
+    peak = torch.linalg.vector_norm(vectors.detach(), math.inf, dims, keepdim=True)
+    scaled: Tensor = vectors * (limit / peak).clamp_max(1)
+    return scaled
+
+
 def needs_grad(*tensors: Tensor) -> bool:
     """Whether a derivative or a `torch.func` transform may be passing through the tensors."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return True
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not torch.compiler.is_compiling() and any(map(_is_transformed, tensors))
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    is_wrapped = torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+    return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@contextmanager
+def for_caching() -> Iterator[None]:
+    """Make tensors that outlive any inference mode or `torch.func` transform around the call."""
+    # Without torch's private switch they keep a dead transform's wrapper, which only slows them.
+    with torch.inference_mode(False), getattr(torch._C, "_DisableFuncTorch", nullcontext)():
+        yield
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Suspend autocast, TF32 and bfloat16 matrix products."""
-    precisions = [setting.fp32_precision for setting in _MATMUL_SETTINGS]
-    kind = device.type
-    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    if casting or kind == "xpu" or not {"none", "ieee"}.issuperset(precisions):
-        return _suspended(precisions, kind if casting else None)
-    return nullcontext()
+    is_lowered = any(setting.fp32_precision in _ROUNDOFF for setting in _MATMUL_SETTINGS)
+    if is_lowered or device.type == "xpu" or _SHIELD.holders:
+        return _SHIELD.held(device)
+    return without_autocast(device)
 
 
-@contextmanager
-def _suspended(precisions: list[str], casting_on: str | None) -> Iterator[None]:
-    with ExitStack() as undo:
-        for setting, precision in zip(_MATMUL_SETTINGS, precisions, strict=True):
-            undo.callback(_put_back, setting, precision)
+class _Shield:
+    """torch has no precision setting for one product or one thread, only for the process.
+
+    So the first thread to come raises it, and the last to leave puts it back. Other threads'
+    products are exact meanwhile, which costs them speed only.
+    """
+
+    def __init__(self) -> None:
+        self.holders, self._lock, self._undo = 0, threading.Lock(), ExitStack()
+
+    @contextmanager
+    def held(self, device: torch.device) -> Iterator[None]:
+        with self._lock:
+            self.holders += 1
+            if self.holders == 1:
+                self._raise()
+        try:
+            with without_autocast(device):
+                yield
+        finally:
+            with self._lock:
+                if self.holders == 1:
+                    self._undo.close()
+                self.holders -= 1
+
+    def _raise(self) -> None:
+        for setting in _MATMUL_SETTINGS:
+            self._undo.callback(_put_back, setting, setting.fp32_precision)
         # torch has an older flag for the same thing, and raises where it finds the two at odds.
         if (older := _older_setting()) != "highest":
-            undo.callback(torch.set_float32_matmul_precision, older)
+            self._undo.callback(torch.set_float32_matmul_precision, older)
             torch.set_float32_matmul_precision("highest")
         for setting in _MATMUL_SETTINGS:
             setting.fp32_precision = "ieee"
         if _ONEDNN.allow_tf32:  # Intel's GPUs
-            undo.callback(setattr, _ONEDNN, "allow_tf32", True)
+            self._undo.callback(setattr, _ONEDNN, "allow_tf32", True)
             _ONEDNN.allow_tf32 = False
-        if casting_on:
-            undo.enter_context(torch.autocast(casting_on, enabled=False))
-        yield
+
+
+_SHIELD = _Shield()
 
 
 def _older_setting() -> str:

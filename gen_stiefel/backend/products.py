@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import cache, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.device import may_ask
-from gen_stiefel.backend.precision import is_half, needs_grad
+from gen_stiefel.backend.device import reads_freely
+from gen_stiefel.backend.precision import for_caching, full_precision, is_half, needs_grad
 
 _ONEDNN_MIN_WORK = 2**23  # multiply-adds; below this its set-up costs more than it saves
 _VECTOR_WIDTH = 16  # a thinner matrix costs as much
-_PANEL_WIDTH = 64
+_PANELS, _PANELS_FROM = 4, 256  # of a Hermitian product, and its least size for them
 _TINY_ENTRIES = 2**14
 # A BLAS may add up a product in one run. Rounding then grows with the run's length wherever the
 # terms are alike, as in a smooth eigenvector. So longer sums than these are taken in blocks.
@@ -30,37 +31,57 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _row_major_matmul(a, b)
 
 
-def add_product(
-    base: Tensor, a: Tensor, b: Tensor, scale: float = 1, *, overwrite: bool = False
-) -> Tensor:
-    """Return base + scale·a @ b. With `overwrite` it is built in `base`, if autograd allows."""
-    overwrite = overwrite and not needs_grad(base, a, b)
+def add_product(base: Tensor, a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
+    """Return base + scale·a @ b."""
     if _is_tiny(a, b):
-        return base.addmm_(a, b, alpha=scale) if overwrite else base.addmm(a, b, alpha=scale)
-    is_fused = base.dim() == a.dim() == b.dim() <= 3 and a.shape[-1] > 1 and not _suits_onednn(a, b)
-    if not is_fused:
+        return base.addmm(a, b, alpha=scale)
+    if not base.dim() == a.dim() == b.dim() <= 3 or a.shape[-1] == 1 or _suits_onednn(a, b):
         product = matmul(a, b)
-        if needs_grad(base, product):
+        if needs_grad(base, product) or torch.compiler.is_compiling():
             return torch.add(base, product, alpha=scale)
-        return torch.add(base, product, alpha=scale, out=base if overwrite else product)
-    if overwrite and base.dim() == 2:
-        return base.addmm_(a, b, alpha=scale)
+        return torch.add(base, product, alpha=scale, out=product)
     if _is_column_major(base):  # which baddbmm would take one matrix at a time, ten times slower
-        return add_product(base.mT, b.mT, a.mT, scale, overwrite=overwrite).mT
-    if overwrite:
-        return base.baddbmm_(a, b, alpha=scale)
+        return add_product(base.mT, b.mT, a.mT, scale).mT
     return (torch.addmm if base.dim() == 2 else torch.baddbmm)(base, a, b, alpha=scale)
 
 
-def adjoint_product(a: Tensor, b: Tensor, *, precise: bool = False) -> Tensor:
-    """Return aᴴb in the layout of `b`, so that multiplying by it in turn needs no transposing."""
+def adjoint_product(
+    a: Tensor, b: Tensor, *, precise: bool = False, hermitian: bool = False
+) -> Tensor:
+    """Return aᴴb in the layout of `b`, so that multiplying by it in turn needs no transposing.
+
+    Args:
+        precise: keep the rounding from growing with n.
+        hermitian: the result is known to be, so most of a large one's upper triangle is skipped.
+    """
     n, p = a.shape[-2:]
+    # Where products are quick, the panels' extra calls would cost more than they save.
+    is_slow = precise or (reads_freely(a) and not is_half(a.dtype))
+    in_panels = hermitian and p >= _PANELS_FROM and is_slow and not needs_grad(a, b)
+    product = _hermitian_product if in_panels else _adjoint_product
     if n <= (_LONGEST_PRECISE_SUM if precise else _LONGEST_SUM):
-        return matmul(b.mT, a.conj()).mT
+        return product(a, b)
     # A block no shorter than p/2 keeps the partial sums within twice the size of `a`.
     count = -(-n // max(_LONGEST_PRECISE_SUM // 2, p // 2))
     left = _in_blocks(a, count)
-    return matmul((left if b is a else _in_blocks(b, count)).mT, left.conj()).sum(-3).mT
+    return product(left, left if b is a else _in_blocks(b, count)).mT.sum(-3).mT
+
+
+def _adjoint_product(a: Tensor, b: Tensor) -> Tensor:
+    return matmul(b.mT, a.conj()).mT
+
+
+def _hermitian_product(a: Tensor, b: Tensor) -> Tensor:
+    p = a.shape[-1]
+    # With columns contiguous, every panel is a view.
+    left = a.mH.contiguous()
+    right = left.mH if b is a else b.mT.contiguous().mT
+    product, width = a.new_empty(*a.shape[:-2], p, p).mT, -(-p // _PANELS)
+    for start in range(0, p, width):
+        panel = matmul(left[..., start:, :], right[..., start : start + width])
+        product[..., start : start + width, start:] = panel.mH
+        product[..., start:, start : start + width] = panel
+    return product
 
 
 def _in_blocks(matrices: Tensor, count: int) -> Tensor:
@@ -70,22 +91,30 @@ def _in_blocks(matrices: Tensor, count: int) -> Tensor:
     return torch.unflatten(matrices, -2, (count, -1)).contiguous()
 
 
-def hermitian_product(a: Tensor, b: Tensor, *, precise: bool = False) -> Tensor:
-    """Return aᴴb, given that it is Hermitian. A CPU skips most of a large one's upper triangle."""
-    p = a.shape[-1]
-    is_quick = p < 4 * _PANEL_WIDTH or is_half(a.dtype)  # and panels would only slow it down
-    if is_quick or precise or not may_ask(a) or needs_grad(a, b):
-        return adjoint_product(a, b, precise=precise)
-    # With columns contiguous, every panel is a view.
-    left = a.mH.contiguous()
-    right = left.mH if b is a else b.mT.contiguous().mT
-    product = a.new_empty(*a.shape[:-2], p, p).mT
-    for start in range(0, p, _PANEL_WIDTH):
-        stop = start + _PANEL_WIDTH
-        panel = matmul(left[..., start:, :], right[..., start:stop])
-        product[..., start:stop, start:] = panel.mH
-        product[..., start:, start:stop] = panel
+def exact_product(a: Tensor, b: Tensor | None = None) -> Tensor:
+    """Return a @ b for a square `b`, or the precise aᴴa, whatever precision torch allows."""
+    # A graph cannot change those settings, but an operator that it cannot see into can.
+    product: Tensor = (_exact_operator if torch.compiler.is_compiling() else _exact_product)(a, b)
     return product
+
+
+def _exact_product(a: Tensor, b: Tensor | None) -> Tensor:
+    with full_precision(a.device):
+        return adjoint_product(a, a, precise=True, hermitian=True) if b is None else matmul(a, b)
+
+
+@torch.library.custom_op("gen_stiefel::exact_product", mutates_args=())
+def _exact_operator(a: Tensor, b: Tensor | None) -> Tensor:
+    return _exact_product(a, b).mT.contiguous().mT
+
+
+@_exact_operator.register_fake
+def _(a: Tensor, b: Tensor | None) -> Tensor:
+    return a.new_empty(*a.shape[:-2], a.shape[-1], a.shape[-1 if b is None else -2]).mT
+
+
+def trace(hermitian: Tensor) -> Tensor:
+    return hermitian.flatten(-2)[..., :: hermitian.shape[-1] + 1].real.sum(-1)[..., None, None]
 
 
 def trace_inner(a: Tensor, b: Tensor) -> Tensor:
@@ -129,10 +158,9 @@ def minus_identity(square: Tensor) -> Tensor:
 @lru_cache(maxsize=256)
 def probes(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return the same (n, 8) matrix every time, uniform in [−1, 1], sparing torch's generator."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        generator = torch.Generator().manual_seed(0)
-        uniform = torch.rand(8, n, generator=generator, dtype=torch.float32, device="cpu")
-        return (2 * uniform - 1).to(device, dtype).mT
+    uniform = np.random.default_rng(0).uniform(-1, 1, (8, n)).astype(np.float32)
+    with for_caching():
+        return torch.from_numpy(uniform).to(device, dtype).mT
 
 
 def _is_tiny(a: Tensor, b: Tensor) -> bool:
@@ -163,7 +191,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     work = max(rows, _VECTOR_WIDTH) * inner * max(b.shape[-1], _VECTOR_WIDTH)
     return (
         work >= _ONEDNN_MIN_WORK
-        and may_ask(a)
+        and reads_freely(a)
         and a.dtype == b.dtype == torch.float32
         and a.numel() > 0
         and bool(torch.backends.mkldnn.enabled)

@@ -1,4 +1,4 @@
-"""Tensors that FSDP2 has spread over processes. Each steps the whole, and keeps its part."""
+"""Tensors that FSDP2 or tensor parallelism has sharded over processes."""
 
 from typing import Any
 
@@ -23,8 +23,3 @@ def write_(target: Any, values: Tensor) -> None:
         mesh, placements = target.device_mesh, target.placements
         values = distribute_tensor(values, mesh, placements, src_data_rank=None)
     target.copy_(values)
-
-
-def trace_of_writes(tensor: Any) -> tuple[int, int]:
-    """Return what changes whenever a tensor is written to, other than through `.data`."""
-    return tensor._version, 0 if is_sharded(tensor) else tensor.data_ptr()

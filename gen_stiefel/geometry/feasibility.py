@@ -1,12 +1,11 @@
 """Measuring E = XᴴSX − I, and getting back to the manifold from near or far."""
 
-import math
 import warnings
 
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.device import largest, may_ask
+from gen_stiefel.backend.device import largest
 from gen_stiefel.backend.precision import convert_like, is_double, needs_grad, widen
 from gen_stiefel.backend.products import add_product, identity_like, matmul, minus_identity, probes
 from gen_stiefel.geometry.metric import EUCLIDEAN, Metric
@@ -27,11 +26,6 @@ def tolerance(x: Tensor) -> float:
     return 1e-13 if is_double(x.dtype) else 2e-6
 
 
-def mendable(x: Tensor) -> float:
-    """Return the error that one correction, which squares it, brings within the tolerance."""
-    return math.sqrt(tolerance(x)) / 6
-
-
 def keep_where(is_sound: Tensor, x: Tensor, corrected: Tensor) -> Tensor:
     """Return `corrected`, but with the very bits of `x` where that is sound already.
 
@@ -45,7 +39,7 @@ def keep_where(is_sound: Tensor, x: Tensor, corrected: Tensor) -> Tensor:
 
 def error(x: Tensor, metric: Metric) -> Tensor:
     """Return max|E| for each point, shaped (..., 1, 1)."""
-    return _largest_entry(_excess(x, metric))
+    return _largest_entry(minus_identity(metric.gram(x, precise=True)))
 
 
 def drift(x: Tensor, metric: Metric) -> Tensor:
@@ -57,68 +51,41 @@ def drift(x: Tensor, metric: Metric) -> Tensor:
     return _largest_entry(metric.cross(x, matmul(x, z)) - z)
 
 
-def restore(
-    x: Tensor,
-    metric: Metric,
-    known: float = math.inf,
-    *,
-    triangular: bool = False,
-    momentum: Tensor | None = None,
-) -> Tensor:
-    """Remove the error that has gathered in `x`, which may be overwritten.
+def restore(x: Tensor, metric: Metric, *, triangular: bool = False, warn: bool = True) -> Tensor:
+    """Remove the error that has gathered in `x`, however much. This reads values.
 
-    Args:
-        known: a bound on that error, which spares asking the device. Should it be wrong, the
-            result is still finite and nearer, and a few more calls finish the job.
-        triangular: go to the Q of X = QT, and not to the nearest point.
-        momentum: is zeroed where the point is far, since projecting there has made it nonsense.
+    If `triangular`, it goes to the Q of X = QT, and not to the nearest point.
     """
-    asks = known == math.inf or may_ask(x)
     for _ in range(_MOST_CORRECTIONS):
-        if asks:
-            errors = drift(x, metric)
-            known = largest(errors)
-            if known <= tolerance(x):
-                break
-            if not known <= FAR and not (triangular and known < 1):
-                return _bring_back(x, errors, metric, momentum)
-            corrected = _correct(x, metric, triangular, momentum)
-            x = keep_where(errors <= tolerance(x), x, corrected)
-        else:
-            x = _correct(x, metric, triangular, momentum)
-        if known <= mendable(x):
+        errors = drift(x, metric)
+        worst = largest(errors)
+        if worst <= tolerance(x):
             break
-        known = min(known, 0.5) ** 2
+        if not worst <= FAR and not (triangular and worst < 1):
+            return _bring_back(x, errors, metric, warn)
+        excess = minus_identity(metric.gram(x, precise=True))
+        excess = excess / norm_above(excess.detach()).clamp_min(1)
+        if triangular:
+            excess = excess.triu() + excess.triu(1)
+        x = keep_where(errors <= tolerance(x), x, add_product(x, x, excess, -0.5))
+        if 36 * worst**2 <= tolerance(x):  # Newton's step has squared it
+            break
     if needs_grad(x):  # nearby points get as many corrections as they need, even if x gets none
         root = inverse_root_near_identity(metric.gram(x, precise=True))
         return with_derivatives_of(matmul(x, root), x)
     return x
 
 
-def _correct(x: Tensor, metric: Metric, triangular: bool, momentum: Tensor | None) -> Tensor:
-    """Take Newton's step X(I − E/2), damped so that no singular value overshoots 1."""
-    excess = _excess(x, metric)
-    rows = torch.linalg.vector_norm(excess.detach(), 1, -1, keepdim=True)
-    size = rows.amax(-2, keepdim=True)  # at least ‖E‖₂
-    if triangular:
-        excess = excess.triu() + excess.triu(1)
-    y = add_product(x, x, excess / size.clamp_min(1), -0.5)
-    if momentum is not None:
-        # Missing rank makes ‖E‖₂ at least 1, and no product restores it: give it a seed to grow.
-        is_lost = size > 0.9
-        y.diagonal(0, -2, -1).add_(is_lost.squeeze(-1), alpha=0.01)
-        momentum.masked_fill_(is_lost, 0)
-    return y
+def norm_above(hermitian: Tensor) -> Tensor:
+    """Return the largest row sum, which is at least the spectral norm."""
+    return hermitian.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
 
 
-def _bring_back(x: Tensor, errors: Tensor, metric: Metric, momentum: Tensor | None) -> Tensor:
+def _bring_back(x: Tensor, errors: Tensor, metric: Metric, warn: bool) -> Tensor:
     # NaN must show, not be mended.
     is_finite = x.resolve_conj().isfinite().all((-2, -1), keepdim=True)
-    is_far = is_finite & ~(errors <= FAR)
-    if largest(is_far):
+    if warn and largest(is_finite & ~(errors <= FAR)):
         warn_of_far_point()
-    if momentum is not None:
-        momentum.masked_fill_(is_far, 0)
     return keep_where(~is_finite, x, nearest(x.nan_to_num(0, 0, 0), metric))
 
 
@@ -174,12 +141,6 @@ def _cholesky_qr(x: Tensor, metric: Metric) -> Tensor:
     upper = torch.where(failure[..., None, None] == 0, upper, identity_like(upper))
     inverse = torch.linalg.solve_triangular(upper, identity_like(upper), upper=True)
     return add_product(x, x, convert_like(minus_identity(inverse), x))
-
-
-def _excess(x: Tensor, metric: Metric) -> Tensor:
-    gram = metric.gram(x, precise=True)
-    gram.diagonal(0, -2, -1).sub_(1)
-    return gram
 
 
 def _largest_entry(matrices: Tensor) -> Tensor:

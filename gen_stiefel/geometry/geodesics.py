@@ -28,20 +28,20 @@ def exponential(x: Tensor, u: Tensor, metric: Metric, *, subspace: bool = False)
 
 
 def _geodesic(direction: Direction, time: float) -> Tensor:
-    along, across = _coefficients(direction, time)
-    return matmul(direction.x, along) + matmul(direction.across, across)
+    on_x, on_perp = _coefficients(direction, time)
+    return matmul(direction.x, on_x) + matmul(direction.perp, on_perp)
 
 
 def _coefficients(direction: Direction, time: float) -> Sequence[Tensor]:
     """Return the weights of X and of V⊥ in the geodesic's point Y."""
     # With V⊥ in place of V: Y = [X V⊥]·exp(t·[[2Ω, −K], [I, 0]])·[I; 0]·exp(−tΩ).
-    turn, spread = widen(direction.turn), widen(direction.spread)
-    eye = identity_like(turn).expand_as(turn)
+    skew, gram = widen(direction.skew), widen(direction.gram)
+    eye = identity_like(skew).expand_as(skew)
     generator = torch.cat(
-        [torch.cat([2 * turn, -spread], -1), torch.cat([eye, torch.zeros_like(eye)], -1)], -2
+        [torch.cat([2 * skew, -gram], -1), torch.cat([eye, torch.zeros_like(eye)], -1)], -2
     )
-    columns = _matrix_exp(time * generator)[..., : turn.shape[-1]]
-    coefficients = columns @ _matrix_exp(-time * turn)
+    columns = _matrix_exp(time * generator)[..., : skew.shape[-1]]
+    coefficients = columns @ _matrix_exp(-time * skew)
     return convert_like(coefficients, direction.x).chunk(2, -2)
 
 
@@ -131,10 +131,10 @@ def subspace_transport_along(x: Tensor, u: Tensor, v: Tensor, metric: Metric) ->
     """Carry a tangent `v` in parallel along the geodesic of `u`, however long."""
     direction = Direction(x, u, metric, subspace=True)
     # With Θ² = K, these are cos(Θ/2) and sin(Θ/2)/(Θ/2).
-    if needs_grad(direction.spread):
+    if needs_grad(direction.gram):
         cosine, sine = _coefficients(direction, 0.5)
         sinc = 2 * sine
     else:
-        cosine, sinc = hermitian_function(direction.spread, lambda k: torch.stack(cos_sinc(k / 4)))
-    weights = sinc @ metric.cross(direction.across, v)
-    return v - matmul(x, cosine @ weights) - matmul(direction.across, sinc @ weights / 2)
+        cosine, sinc = hermitian_function(direction.gram, lambda k: torch.stack(cos_sinc(k / 4)))
+    weights = sinc @ metric.cross(direction.perp, v)
+    return v - matmul(x, cosine @ weights) - matmul(direction.perp, sinc @ weights / 2)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.backend.device import largest
-from gen_stiefel.backend.per_point import PerPoint
 from gen_stiefel.backend.products import dot, squared_norm
 from gen_stiefel.geometry.feasibility import keep_where, tolerance
 from gen_stiefel.geometry.trigonometry import cos_sinc, safe_sqrt, squared_arc
@@ -54,7 +53,9 @@ class Rotation:
     `cosine` is cos θ and `sine` is (sin θ)/‖u‖, which is finite at u = 0.
     """
 
-    def __init__(self, x: Tensor, u: Tensor, time: PerPoint = 1.0, *, cayley: bool = False) -> None:
+    def __init__(
+        self, x: Tensor, u: Tensor, time: Tensor | float = 1.0, *, cayley: bool = False
+    ) -> None:
         self.x, self.u, self.cayley = x, u, cayley
         self.speed2 = squared_norm(u)
         if cayley:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from gen_stiefel.backend.products import adjoint_product, hermitian_product, trace_inner
+from gen_stiefel.backend.products import adjoint_product, trace_inner
 
 
 class Metric:
@@ -28,7 +28,7 @@ class Metric:
 
     def gram(self, x: Tensor, *, precise: bool = False) -> Tensor:
         """Return xᴴSx. If `precise`, its rounding does not grow with n."""
-        return hermitian_product(x, self.apply(x), precise=precise)
+        return adjoint_product(x, self.apply(x), precise=precise, hermitian=True)
 
     def inner(self, u: Tensor, v: Tensor) -> Tensor:
         """Return ⟨u, v⟩, shaped (..., 1, 1)."""

@@ -40,12 +40,12 @@ def unitary_factor(square: Tensor) -> Tensor:
     values = values / highest
     lift = (_LEAST_SINGULAR_VALUE - values).clamp_min(0)  # makes it invertible, and leaves U alone
     u = square / highest.unsqueeze(-1) + (left * lift.unsqueeze(-2)) @ right
-    # The singular values lie in [1/spread, 1]. Centring them on 1 takes a root of the spread.
-    spread = largest(1 / (values + lift))
-    while spread > 1.001:
-        centre = spread**0.5
-        spread = (centre + 1 / centre) / 2
-        u = _mean_with_inverse(u * centre) / spread
+    # The singular values lie in [1/condition, 1]. Centring them on 1 takes its root.
+    condition = largest(1 / (values + lift))
+    while condition > 1.001:
+        centre = condition**0.5
+        condition = (centre + 1 / centre) / 2
+        u = _mean_with_inverse(u * centre) / condition
     for _ in range(3 + _PASSES_FOR_DERIVATIVES):
         u = _mean_with_inverse(u)
     return with_derivatives_of(u, unitary)

@@ -33,7 +33,7 @@ def param_groups(
     - "decay": other weights, at `euclidean_lr`, with `weight_decay` or else the optimizer's own.
     - "no_decay": biases and normalisation, at `euclidean_lr`.
 
-    Without a `euclidean_lr`, the last two take `lr`, which our Adam and Muon scale down to 1e-3.
+    Without a `euclidean_lr`, the last two take `lr`. Our Adam and Muon set theirs to 1e-3.
     """
     plain = {"lr": lr, "borrows_lr": True} if euclidean_lr is None else {"lr": euclidean_lr}
     check_option("lr", lr)

@@ -28,7 +28,9 @@ def orthogonality_penalty(model: nn.Module, strength: float = 0.1) -> Tensor:
         if isinstance(part, Sphere)
     }
     # A compiler cannot trace the shortcuts, nor can torch.func transform them.
-    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    is_traced = torch.compiler.is_compiling() or any(
+        torch.func.debug_unwrap(weight) is not weight for weight in spheres.values()
+    )
     term = _traceable if is_traced else _SquaredGramError.apply
     total = torch.zeros(())
     for manifold, (view, weight) in spheres.items():

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.batching import map_bands
-from gen_stiefel.backend.per_point import within_range
-from gen_stiefel.backend.precision import widen
+from gen_stiefel.backend.precision import widen, within_range
 from gen_stiefel.backend.products import dot
 from gen_stiefel.geometry import great_circles
 from gen_stiefel.manifolds.layout import Layout
@@ -113,11 +111,6 @@ class Sphere(WeightManifold):
 
     def _carry(self, x: Tensor, u: Tensor, *vectors: Tensor, cayley: bool) -> tuple[Tensor, ...]:
         return tuple(self._map_to_many(partial(_move, cayley=cayley), x, u, *vectors))
-
-    def _map_to_many(
-        self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
-    ) -> Sequence[Tensor]:
-        return super()._map_to_many(partial(map_bands, formula, for_products=False), *tensors)
 
     def _evaluate(self, formula: Callable[..., Any], *points: Tensor) -> Any:
         if points[0].is_complex():

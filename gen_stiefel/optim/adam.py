@@ -1,46 +1,21 @@
 """Adam with one second moment a point, as each of the two papers has it."""
 
-import math
 from typing import Literal
 
-import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.backend.per_point import PerPoint, per_point
-from gen_stiefel.optim import plain
-from gen_stiefel.optim.frame_stack import DEFAULT_Q, FrameStack
+from gen_stiefel.optim import functional
+from gen_stiefel.optim.bucket import Rule
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
-from gen_stiefel.optim.rule import Gradient, Group, Numbers, Rule
-from gen_stiefel.optim.sphere_stack import DEFAULT_CLIP, SphereStack
-
-
-def _adam(gradient: Gradient, numbers: Numbers, m: Tensor, v: Tensor) -> tuple[Tensor, PerPoint]:
-    rate, share1, share2, eps = numbers
-    m.lerp_(gradient.vector, share1)
-    v.lerp_(gradient.squared_norm(), share2)
-    return m, rate * (per_point(v) + (eps + torch.finfo(v.dtype).tiny)) ** -0.5
-
-
-def _numbers(group: Group, k: int) -> tuple[float, ...]:
-    beta1, beta2 = group["betas"]
-    rate = float(group["lr"]) * math.sqrt(1 - beta2**k) / (1 - beta1**k)
-    return rate, 1 - beta1, 1 - beta2, group["eps"]
-
-
-def _numbers_with_eps_last(group: Group, k: int) -> tuple[float, ...]:
-    """Li et al. add eps after correcting the second moment's bias, and Cho and Lee before."""
-    *numbers, eps = _numbers(group, k)
-    return *numbers, eps * (1 - group["betas"][1] ** k)
+from gen_stiefel.optim.options import DEFAULT_CLIP, DEFAULT_Q
+from gen_stiefel.optim.plain import ADAM_LR
 
 
 class _Adam(ManifoldOptimizer):
-    rules = {  # noqa: RUF012
-        FrameStack: Rule(_adam, _numbers_with_eps_last, "exp_avg", "exp_avg_sq"),
-        SphereStack: Rule(_adam, _numbers, "exp_avg", "exp_avg_sq"),
-    }
-    move_plain = staticmethod(plain.adam_update)
-    default_euclidean_lr = plain.ADAM_LR
+    rule = Rule(functional.cayley_adam, functional.sphere_adam, "exp_avg", "exp_avg_sq")
+    default_euclidean_lr = ADAM_LR
 
 
 class CayleyAdam(_Adam):
@@ -59,15 +34,16 @@ class CayleyAdam(_Adam):
         lr: the points' rate, by default 0.1.
         q, iterations, gradient: as in `CayleySGD`.
         euclidean_lr: the rate of plain parameters, unless they have a group and a rate of their
-            own. By default it is 1e-3, or `lr` if that is less. Schedulers scale it with `lr`.
+            own. By default it is 1e-3, or `lr` if that is less. Schedulers scale it down with `lr`.
         weight_decay: for plain parameters only.
         decoupled_weight_decay: makes them move as in `torch.optim.AdamW`.
+        capturable, process_group: as in `CayleySGD`.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | None = None,
+        lr: float | Tensor | None = None,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
         q: float | None = DEFAULT_Q,
@@ -77,10 +53,22 @@ class CayleyAdam(_Adam):
         euclidean_lr: float | None = None,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
+        capturable: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         curve = {"q": q, "iterations": iterations, "gradient": gradient}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, lr, euclidean_lr, betas=betas, eps=eps, **curve, **decay)
+        super().__init__(
+            params,
+            lr,
+            euclidean_lr,
+            capturable,
+            process_group,
+            betas=betas,
+            eps=eps,
+            **curve,
+            **decay,
+        )
 
 
 class GrassmannAdam(_Adam):
@@ -99,7 +87,7 @@ class GrassmannAdam(_Adam):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | None = None,
+        lr: float | Tensor | None = None,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
         clip: float | None = DEFAULT_CLIP,
@@ -107,6 +95,18 @@ class GrassmannAdam(_Adam):
         euclidean_lr: float | None = None,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
+        capturable: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, lr, euclidean_lr, betas=betas, eps=eps, clip=clip, **decay)
+        super().__init__(
+            params,
+            lr,
+            euclidean_lr,
+            capturable,
+            process_group,
+            betas=betas,
+            eps=eps,
+            clip=clip,
+            **decay,
+        )

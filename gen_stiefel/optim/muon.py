@@ -5,25 +5,13 @@ orthogonalise the Riemannian gradient on the Stiefel manifold.
 """
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.backend.per_point import PerPoint, add_scaled
-from gen_stiefel.geometry.matrix_sign import LARGEST_SINGULAR_VALUE, matrix_sign
-from gen_stiefel.optim import plain
-from gen_stiefel.optim.frame_stack import FrameStack
+from gen_stiefel.optim import functional
+from gen_stiefel.optim.bucket import Rule
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
-from gen_stiefel.optim.rule import Gradient, Numbers, Rule, rate_and_momentum
-from gen_stiefel.optim.sphere_stack import SphereStack
-
-
-def _muon(gradient: Gradient, numbers: Numbers, m: Tensor) -> tuple[Tensor, PerPoint]:
-    lr, momentum = numbers
-    m.copy_(gradient.project(add_scaled(gradient.vector, m, momentum, out=m)))
-    ahead = gradient.project(add_scaled(gradient.vector, m, momentum))
-    return matrix_sign(ahead, gradient.metric).to(m.dtype), lr
-
-
-_MUON = Rule(_muon, rate_and_momentum, spectral_norm=LARGEST_SINGULAR_VALUE)
+from gen_stiefel.optim.plain import ADAM_LR
 
 
 class CayleyMuon(ManifoldOptimizer):
@@ -44,16 +32,16 @@ class CayleyMuon(ManifoldOptimizer):
         momentum: in [0, 1).
         euclidean_lr: the rate of plain parameters whose group gives none, by default 1e-3.
         betas, eps, weight_decay, decoupled_weight_decay: for plain parameters only.
+        capturable, process_group: as in `CayleySGD`.
     """
 
-    rules = {FrameStack: _MUON, SphereStack: _MUON}  # noqa: RUF012
-    move_plain = staticmethod(plain.adam_update)
-    default_lr, default_euclidean_lr = 0.06, plain.ADAM_LR
+    rule = Rule(functional.cayley_muon, functional.sphere_muon, is_spectral=True)
+    default_lr, default_euclidean_lr = 0.06, ADAM_LR
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | None = None,
+        lr: float | Tensor | None = None,
         momentum: float = 0.8,
         *,
         euclidean_lr: float | None = None,
@@ -61,9 +49,21 @@ class CayleyMuon(ManifoldOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = True,
+        capturable: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, lr, euclidean_lr, momentum=momentum, betas=betas, eps=eps, **decay)
+        super().__init__(
+            params,
+            lr,
+            euclidean_lr,
+            capturable,
+            process_group,
+            momentum=momentum,
+            betas=betas,
+            eps=eps,
+            **decay,
+        )
 
 
 class GrassmannMuon(CayleyMuon):

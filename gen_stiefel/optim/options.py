@@ -1,8 +1,13 @@
-"""The valid range of every optimizer option."""
+"""The options of a group: their valid ranges, and the tensors that carry its rates."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import Tensor
+
+type Group = dict[str, Any]
+DEFAULT_Q, DEFAULT_CLIP = 0.5, 0.1
 
 _Rule = tuple[Callable[[Any], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < math.inf, "finite and not negative")
@@ -37,3 +42,19 @@ def check_options(options: Mapping[str, Any]) -> None:
         check_option(option, options[option])
     if options.get("nesterov") and not options["momentum"]:
         raise ValueError("nesterov needs a momentum above 0")
+
+
+class RateTensors:
+    """Numbers at fixed addresses, from which a graph reads whatever a scheduler last set."""
+
+    def __init__(self, like: Tensor, count: int) -> None:
+        self.tensors = [like.real.new_zeros(()) for _ in range(count)]
+        self._last: list[Tensor | float | None] = [None] * count
+
+    def fill_(self, *values: Tensor | float) -> None:
+        for tensor, value, last in zip(self.tensors, values, self._last, strict=True):
+            if isinstance(value, Tensor):
+                tensor.fill_(value.reshape(()))
+            elif isinstance(last, Tensor) or value != last:
+                tensor.fill_(value)
+        self._last = list(values)

@@ -3,34 +3,17 @@
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from gen_stiefel.backend.per_point import PerPoint, add_scaled
-from gen_stiefel.optim import plain
-from gen_stiefel.optim.frame_stack import DEFAULT_Q, FrameStack
+from gen_stiefel.optim import functional
+from gen_stiefel.optim.bucket import Rule
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
-from gen_stiefel.optim.rule import Gradient, Numbers, Rule, rate_and_momentum
-from gen_stiefel.optim.sphere_stack import DEFAULT_CLIP, SphereStack
-
-
-def _momentum(gradient: Gradient, numbers: Numbers, m: Tensor) -> tuple[Tensor, PerPoint]:
-    """Sum the gradients, and apply today's rate to the sum."""
-    lr, momentum = numbers
-    return add_scaled(gradient.vector, m, momentum, out=m), lr
-
-
-def _velocity(gradient: Gradient, numbers: Numbers, tau: Tensor) -> tuple[Tensor, PerPoint]:
-    """Sum the steps, each at the rate of its day. That sum points downhill."""
-    lr, momentum = numbers
-    return add_scaled(tau.mul_(momentum), gradient.vector, -lr, out=tau), -1.0
+from gen_stiefel.optim.options import DEFAULT_CLIP, DEFAULT_Q
 
 
 class _SGD(ManifoldOptimizer):
-    rules = {  # noqa: RUF012
-        FrameStack: Rule(_momentum, rate_and_momentum),
-        SphereStack: Rule(_velocity, rate_and_momentum),
-    }
-    move_plain = staticmethod(plain.sgd_update)
+    rule = Rule(functional.cayley_sgd, functional.sphere_sgd)
 
 
 class CayleySGD(_SGD):
@@ -53,6 +36,9 @@ class CayleySGD(_SGD):
         iterations: None for the exact curve, or the number of the paper's fixed-point iterations.
         gradient: "euclidean" leaves out S⁻¹, as the paper prints it. It is no descent direction.
         nesterov, weight_decay: for plain parameters only.
+        capturable: makes a step that a CUDA graph can hold. To schedule it, give `lr` as a tensor.
+        process_group: the ranks that hold copies of the model, as under DDP. Each then steps its
+            share of the weights. Sharded weights are shared out without it.
 
     Example:
         >>> import gen_stiefel as gs, geoopt
@@ -67,7 +53,7 @@ class CayleySGD(_SGD):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.1,
+        lr: float | Tensor = 0.1,
         momentum: float = 0.9,
         q: float | None = DEFAULT_Q,
         iterations: int | None = None,
@@ -75,10 +61,20 @@ class CayleySGD(_SGD):
         *,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        capturable: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         curve: dict[str, Any] = {"q": q, "iterations": iterations, "gradient": gradient}
         super().__init__(
-            params, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, **curve
+            params,
+            lr,
+            None,
+            capturable,
+            process_group,
+            momentum=momentum,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+            **curve,
         )
 
 
@@ -97,18 +93,29 @@ class GrassmannSGD(_SGD):
         momentum: in [0, 1).
         clip: the longest gradient a point may receive; None lifts the bound.
         nesterov, weight_decay: for plain parameters only.
+        capturable, process_group: as in `CayleySGD`.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.2,
+        lr: float | Tensor = 0.2,
         momentum: float = 0.9,
         clip: float | None = DEFAULT_CLIP,
         *,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        capturable: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
-            params, lr, momentum=momentum, clip=clip, nesterov=nesterov, weight_decay=weight_decay
+            params,
+            lr,
+            None,
+            capturable,
+            process_group,
+            momentum=momentum,
+            clip=clip,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
         )

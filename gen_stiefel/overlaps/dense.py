@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.precision import convert_like, widen
+from gen_stiefel.backend.precision import convert_like, for_caching, widen
 from gen_stiefel.backend.products import matmul, minus_identity, trace_inner
 from gen_stiefel.geometry.metric import EUCLIDEAN
 from gen_stiefel.overlaps.learned import Learnable, LearnedOverlap
@@ -22,7 +22,7 @@ class Inverted(Learnable):
 
     @cached_property
     def inverse(self) -> Tensor:
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        with for_caching():
             inverse: Tensor = torch.linalg.inv_ex(self.factor).inverse
         return inverse
 

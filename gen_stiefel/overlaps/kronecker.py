@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.batching import bands
 from gen_stiefel.backend.precision import convert_like
 from gen_stiefel.backend.products import matmul, minus_identity, trace_inner
 from gen_stiefel.geometry.metric import EUCLIDEAN
@@ -51,11 +50,7 @@ class Product(Learnable):
 
     def factor_gradients(self, x: Tensor, g: Tensor) -> list[Tensor]:
         # Each factor sees the partial trace of GXᴴ over the other's index.
-        parts = [
-            self._partial_traces(*band)
-            for band in bands(self.columns(x), self.columns(g), for_products=False)
-        ]
-        over_space, over_channels = (sum(rest, first) for first, *rest in zip(*parts, strict=True))
+        over_space, over_channels = self._partial_traces(self.columns(x), self.columns(g))
         return [
             -self.channels.whiten_gradient(over_space),
             -self.space.whiten_gradient(over_channels),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gen_stiefel.backend.batching import stacked
 from gen_stiefel.backend.device import Flag, all_hold, same_values
-from gen_stiefel.backend.precision import DTYPES, has_double, is_double, is_half, widen
+from gen_stiefel.backend.precision import DTYPES, for_caching, has_double, is_double, is_half, widen
 from gen_stiefel.backend.products import probes
 from gen_stiefel.backend.sharding import whole
 from gen_stiefel.backend.tagging import TaggedParameters
@@ -123,7 +123,7 @@ class Overlap(nn.Module):
         Values are compared, since a write through `.data` leaves no other trace.
         """
         parts = zip(*(overlap.tensors for overlap in (self, *others)), strict=True)
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        with for_caching(), torch.no_grad():
             present = [stacked([whole(tensor).detach() for tensor in part]) for part in parts]
             last = self._cache.get((like.dtype, like.device))
             if last and last.is_learning == is_learning and _alike(last.sources, present):

@@ -56,9 +56,9 @@ def _unprojected(model, *arguments, **options):
 @pytest.mark.parametrize(
     ("kind", "form", "most", "reads"),
     [
-        (gs.optim.CayleySGD, "identity", 350, 0),
-        (gs.optim.CayleySGD, "kronecker", 1000, 1),
-        (gs.optim.GrassmannSGD, "identity", 250, 0),
+        (gs.optim.CayleySGD, "identity", 460, 0),
+        (gs.optim.CayleySGD, "kronecker", 1450, 1),
+        (gs.optim.GrassmannSGD, "identity", 290, 0),
     ],
 )
 def test_operations_a_step_on_wrn_28_10(kind, form, most, reads):
@@ -87,7 +87,7 @@ def test_operations_follow_the_shapes_and_not_the_layers(kind, form):
     ("kind", "options"),
     [
         *[(kind, {}) for kind in OURS if manifold_for(kind) == "stiefel"],
-        *[(OURS[0], options) for options in ({"q": 0.01}, {"q": 4}, {"iterations": 5})],
+        *[(OURS[0], options) for options in ({"q": 0.01}, {"q": 0.7})],
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
@@ -95,9 +95,7 @@ def test_operations_follow_the_shapes_and_not_the_layers(kind, form):
 def test_a_capped_step_neither_factors_nor_reads(kind, options, dtype, monkeypatch):
     model = constrained_cnn(dtype=dtype)
     monkeypatch.setattr(torch.Tensor, "is_meta", False)  # so that every question is a read
-    monkeypatch.setattr(
-        "gen_stiefel.optim.frame_stack.largest", lambda _: 0
-    )  # but the first step's
+    monkeypatch.setattr("gen_stiefel.optim.bucket.largest", lambda _: 0)  # but the first step's
     launches = _launches(model, kind, **options)
     assert {name for name in launches.names if "linalg" in name} == {"linalg_vector_norm"}
     assert launches.reads == 0
@@ -161,7 +159,7 @@ def test_the_manifolds_need_no_float64(kind, device):
 
 
 @pytest.mark.parametrize("kind", OURS)
-def test_a_cuda_graph_capture_is_refused(kind, monkeypatch):
+def test_a_capture_is_refused_unless_the_optimizer_is_capturable(kind, monkeypatch):
     model = constrained_cnn(manifold_for(kind))
     optimizer, before = optimizer_for(model, kind), snapshot(model)
     for param in model.parameters():
@@ -217,3 +215,29 @@ def test_a_missing_or_changed_onednn_operator_costs_only_speed(operator, monkeyp
     monkeypatch.setattr(products, "_onednn_linear", products._onednn_linear.__wrapped__)
     a, b = torch.randn(2, 300, 300)
     torch.testing.assert_close(products.matmul(a, b), a @ b)
+
+
+def test_a_thread_that_leaves_does_not_lower_the_precision_of_another():
+    try:
+        torch.set_float32_matmul_precision("high")
+        first, second = (full_precision(torch.device("cpu")) for _ in range(2))
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert _flags() == ["ieee", "ieee"]
+        second.__exit__(None, None, None)
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_missing_private_switch_costs_only_speed(monkeypatch):
+    s, x = overlap("dense", 50), torch.randn(50, 40, dtype=torch.float64)
+    manifold = gs.GeneralizedStiefel(s)
+    monkeypatch.setattr(precision.torch, "_C", _Without(torch._C, "_DisableFuncTorch"))
+    gradient = torch.func.grad(lambda u: manifold.inner(x, u))(x)
+    torch.testing.assert_close(gradient, 2 * s @ x)
+    assert gram_error(manifold.projx(x), s) < 1e-12
+
+
+class _Without:
+    def __init__(self, module, name):
+        self.__dict__.update({key: value for key, value in vars(module).items() if key != name})

@@ -4,12 +4,14 @@ import copy
 import os
 import sys
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -19,9 +21,13 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import gen_stiefel as gs
+from benchmarks.price import Products
+from gen_stiefel.backend.device import as_accelerator
+from gen_stiefel.backend.sharding import whole
 from tests.support import (
     LEARNABLE,
     cnn,
@@ -41,7 +47,18 @@ SHARDED = {
     "kept": (gs.optim.CayleyMuon, {"weights": "*", "init": "keep"}),
     "dense": (gs.optim.CayleySGD, {"include": "[35]", "overlap": "dense"}),
     "sparse": (gs.optim.CayleySGD, {"include": "[35]", "overlap": "sparse"}),
+    "learning": (gs.optim.CayleyMuon, {"weights": "[035].weight", "overlap": "kronecker"}),
     "afterwards": (gs.optim.CayleySGD, {"weights": "*"}),
+}
+
+OWNED = {
+    **{
+        way: (way, gs.optim.CayleyMuon, {})
+        for way in ("sharded", "hybrid", "parallel", "parallel first", "replicated")
+    },
+    "spheres": ("parallel", gs.optim.GrassmannMuon, {"manifold": "sphere"}),
+    "sharded, learning": ("sharded", gs.optim.CayleyAdam, {"overlap": "dense"}),
+    "replicated, learning": ("replicated", gs.optim.CayleySGD, {"overlap": "diagonal"}),
 }
 
 
@@ -83,7 +100,7 @@ def _zero(model, overlap_lr=None):
 def _refusal(attempt):
     try:
         attempt()
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, FloatingPointError) as error:
         return str(error)
     return "accepted"
 
@@ -106,10 +123,12 @@ def _sharded(mesh, kind, options, folder, shards_first):
         torch.manual_seed(seed)
         model = cnn(torch.float64)
         model = _shard(model, mesh) if shard and shards_first else model
-        fixed = {"overlap": overlap(options["overlap"], 36)} if "overlap" in options else {}
+        form = options.get("overlap")
+        fixed = {"overlap": overlap(form, 36)} if form in ("dense", "sparse") else {}
         gs.constrain(model, **options | fixed)
         model = _shard(model, mesh) if shard and not shards_first else model
-        return model, kind(model.parameters(), 0.1)
+        overlap_lr = 0.01 if form == "kronecker" else None
+        return model, kind(gs.param_groups(model, 0.1, overlap_lr=overlap_lr))
 
     first, second, alone = build(0, shard=True), build(1, shard=True), build(0, shard=False)
     train(*first, range(dist.get_rank(), 4, 2))
@@ -126,6 +145,87 @@ def _sharded(mesh, kind, options, folder, shards_first):
         "alone": snapshot(alone[0]),
         "error": gs.constraint_error(second[0]),
     }
+
+
+def _mlp(dtype=torch.float64):
+    torch.manual_seed(0)
+    sizes = [12, 24, 12, 24, 12, 15, 12]
+    return nn.Sequential(
+        *(nn.Linear(*pair, dtype=dtype) for pair in pairwise(sizes)), nn.LayerNorm(12, dtype=dtype)
+    )
+
+
+def _fit(model, optimizer, steps=3):
+    """Train on batches that all ranks share, and count the products of the last step."""
+    for step in range(steps):
+        optimizer.zero_grad()
+        inputs = torch.arange(48.0, dtype=torch.float64).add(step).sin().view(4, 12)
+        (model(inputs) - inputs).square().mean().backward()
+        with Products() as products, as_accelerator():
+            optimizer.step()
+    return products.flops.total()
+
+
+def _owned(mesh, way, kind, **options):
+    """Share out a step in one of the ways; and take it alone."""
+    constrain = partial(gs.constrain, weights="*.weight", init="project", **options)
+    model, alone, group = _mlp(), _mlp(), None
+    plan = {str(index): (ColwiseParallel, RowwiseParallel)[index % 2]() for index in range(4)}
+    if way == "parallel first":
+        parallelize_module(model, mesh, plan)
+    constrain(model), constrain(alone)
+    if way == "parallel":
+        parallelize_module(model, mesh, plan)
+    if way == "sharded":
+        fully_shard(model, mesh=mesh)
+    if way == "hybrid":
+        fully_shard(model, mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("copy", "shard")))
+    if way == "replicated" or "parallel" in way:  # which leaves the last layers replicated
+        group = dist.group.WORLD
+    rates = {"lr": 0.05, "overlap_lr": 0.01 if "overlap" in options else None}
+    products = _fit(model, kind(gs.param_groups(model, **rates), process_group=group))
+    share = products / _fit(alone, kind(gs.param_groups(alone, **rates)))
+    state = {key: whole(value) for key, value in model.state_dict().items()}
+    return {"state": state, "alone": snapshot(alone), "share": share}
+
+
+def _written(mesh, write):
+    """Write to kept, sharded weights behind the version counter, and step on."""
+    model = _mlp()
+    gs.constrain(model, weights="*.weight", init="keep")
+    fully_shard(model, mesh=mesh)
+    optimizer = gs.optim.CayleyMuon(model.parameters(), 0.2)
+    early = [param.to_local().clone() for param in model.parameters()]
+    _fit(model, optimizer, 5)
+    with torch.no_grad():
+        for param, values in zip(model.parameters(), early, strict=True):
+            write(param).copy_(values)
+    optimizer.param_groups[0]["lr"] = 1e-4
+    _fit(model, optimizer, 2)
+    gaps = [p.to_local() - values for p, values in zip(model.parameters(), early, strict=True)]
+    return max(float(gap.detach().abs().max()) for gap in gaps), gs.constraint_error(model)
+
+
+def _bad_batch(mesh):
+    model = _mlp()
+    gs.constrain(model, weights="0.weight", init="project", overlap="diagonal")
+    fully_shard(model, mesh=mesh)
+    optimizer = gs.optim.CayleySGD(gs.param_groups(model, 0.1, overlap_lr=0.01))
+    (model(torch.ones(1, 12, dtype=torch.float64)).sum() * torch.nan).backward()
+    return _refusal(optimizer.step)
+
+
+def _plain_rate_of_a_shard(groups):
+    model = _mlp()
+    gs.constrain(model, weights="0.weight", init="project")
+    before = model[5].weight.detach().clone(), model[3].weight.detach().clone()
+    _fit(model, ZeroRedundancyOptimizer(groups(model), gs.optim.CayleyMuon, lr=0.06), 1)
+    after = model[5].weight.detach(), model[3].weight.detach()
+    return [float((a - b).abs().max()) for a, b in zip(after, before, strict=True)]
+
+
+def _two_groups(model):
+    return [{"params": list(model[:4].parameters())}, {"params": list(model[4:].parameters())}]
 
 
 def _scenarios(folder):
@@ -147,8 +247,16 @@ def _scenarios(folder):
             yield f"{name}, {kind.__name__}", _refusal(partial(_train_sharded, shard, kind))
     for name, (kind, options) in SHARDED.items():
         yield f"sharded {name}", _sharded(mesh, kind, options, folder / name, name == "afterwards")
+    for name, (way, kind, options) in OWNED.items():
+        yield f"owned {name}", _owned(mesh, way, kind, **options)
+    yield (
+        "written",
+        [_written(mesh, write) for write in (lambda p: p.to_local(), lambda p: p.data.to_local())],
+    )
+    yield "bad batch", _bad_batch(mesh)
+    ways = nn.Module.parameters, lambda model: gs.param_groups(model, 0.06), _two_groups
+    yield "plain rates", [rate for groups in ways for rate in _plain_rate_of_a_shard(groups)]
     for name, form, optimizer in [
-        ("learning", "dense", partial(optimizer_for, overlap_lr=0.01)),
         ("AdamW", "identity", lambda model: torch.optim.AdamW(model.parameters())),
         ("geoopt", "identity", partial(optimizer_for, kind=geoopt.optim.RiemannianSGD)),
     ]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 from torch.utils._pytree import tree_leaves
 
@@ -128,7 +128,7 @@ def test_a_newer_format_or_another_optimizer_is_refused():
     optimizer_state["param_groups"][0]["format_version"] += 1
     with pytest.raises(RuntimeError, match="format version 2"):
         model.load_state_dict(model_state)
-    with pytest.raises(ValueError, match="format version 3"):
+    with pytest.raises(ValueError, match="format version 4"):
         optimizer.load_state_dict(optimizer_state)
 
 
@@ -156,21 +156,43 @@ torch.save(model.state_dict(), {str(tmp_path / "result.pt")!r})
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("schedule", ["paper", "joint"])
 @pytest.mark.parametrize("pause", [2, 4])
-def test_distributed_checkpoints_load_whole_into_a_new_optimizer(schedule, pause, tmp_path):
+@pytest.mark.parametrize("flat", [False, True])
+def test_distributed_checkpoints_load_whole_into_a_new_optimizer(schedule, pause, flat, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
     setup = ("CayleyAdam", "kronecker", schedule)
     (model, optimizer, scheduler), (other, other_optimizer, _) = build(*setup), build(*setup)
     train(model, optimizer, pause, scheduler)
     dcp.save(
-        dict(zip(PARTS, get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path
+        dict(zip(PARTS, get_state_dict(model, optimizer, options=options), strict=True)),
+        checkpoint_id=tmp_path,
     )
-    states = dict(zip(PARTS, get_state_dict(other, other_optimizer), strict=True))
+    states = dict(zip(PARTS, get_state_dict(other, other_optimizer, options=options), strict=True))
     dcp.load(states, checkpoint_id=tmp_path)
     set_state_dict(
         other,
         other_optimizer,
         model_state_dict=states["model"],
         optim_state_dict=states["optimizer"],
+        options=options,
     )
     train(model, optimizer, 2)
     train(other, other_optimizer, 2)
     assert_same_state(other, model)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("setup", ["CayleyAdam-kronecker-joint", "GrassmannAdam-identity-fixed"])
+def test_a_distributed_checkpoint_of_format_2_opens_whole(setup):
+    """It was saved after 2 steps, with a kernel as it was after 4."""
+    model, optimizer, _ = build(*setup.split("-"))
+    states = dict(zip(PARTS, get_state_dict(model, optimizer), strict=True))
+    states["later"] = torch.empty_like(model[5].weight)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=setup.endswith("joint"))
+    dcp.load(
+        states, checkpoint_id=ROOT / "tests/fixtures/distributed-format-2" / setup, planner=planner
+    )
+    set_state_dict(
+        model, optimizer, model_state_dict=states["model"], optim_state_dict=states["optimizer"]
+    )
+    train(model, optimizer, [2, 3])
+    torch.testing.assert_close(model[5].weight.detach(), states["later"], atol=1e-5, rtol=0)

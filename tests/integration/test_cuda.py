@@ -40,7 +40,9 @@ def device(request):
 
 
 def _model(kind, form, dtype=torch.float32):
-    model = nn.Sequential(*(nn.Conv2d(32, 64, 3, dtype=dtype) for _ in range(3)))
+    model = nn.Sequential(
+        *(nn.Conv2d(32, 64, 3, dtype=dtype) for _ in range(3))
+    )  # large enough for bfloat16
     gs.constrain(model, manifold_for(kind), overlap=form)
     return model
 
@@ -137,6 +139,28 @@ def test_a_graph_capture_is_refused(device):
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         optimizer.step()
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_a_captured_step_replays_under_a_scheduler(kind, device):
+    if device.type != "cuda":
+        pytest.skip("only CUDA has graphs")
+    model = _model(kind, "identity").to(device)
+    twin, lr = copy.deepcopy(model), torch.tensor(0.05, device=device)
+    optimizer, twins = kind(model.parameters(), lr, capturable=True), kind(twin.parameters(), 0.05)
+    for pair in zip(model.parameters(), twin.parameters(), strict=True):
+        pair[0].grad = pair[1].grad = torch.randn_like(pair[0]) / 100
+    start = copy.deepcopy(model)
+    optimizer.step(), twins.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    for rate in (0.04, 0.0, 0.01):
+        lr.fill_(rate)
+        twins.param_groups[0]["lr"] = rate
+        graph.replay(), twins.step()
+    testing.assert_feasible(model)
+    for ours, eager, first in zip(*(m.parameters() for m in (model, twin, start)), strict=True):
+        assert (ours - eager).norm() < 0.05 * (eager - first).norm()
 
 
 @pytest.mark.parametrize("kind", [gs.GeneralizedStiefel, gs.GeneralizedGrassmann])

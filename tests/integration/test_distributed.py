@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integration.ranks import SHARDED
+from tests.integration.ranks import OWNED, SHARDED
 from tests.support import LEARNABLE
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -60,6 +60,28 @@ def test_fsdp2_follows_one_process_and_resumes(ranks, scenario):
 
 def test_what_fsdp2_cannot_do_is_refused(ranks):
     for rank in ranks:
-        assert "cannot be learned under FSDP" in rank["sharded, learning"]
         assert "off its manifold" in rank["sharded, AdamW"]
         assert "off its manifold" in rank["sharded, geoopt"]
+
+
+@pytest.mark.parametrize("scenario", OWNED)
+def test_each_rank_does_its_share_of_one_process_step(ranks, scenario):
+    for rank in ranks:
+        result = rank[f"owned {scenario}"]
+        torch.testing.assert_close(result["state"], result["alone"], atol=1e-9, rtol=0)
+        assert 0.4 <= result["share"] <= 0.6
+
+
+def test_no_step_undoes_a_write_to_a_shard(ranks):
+    for rank in ranks:
+        for gap, error in rank["written"]:
+            assert 0 < gap < 1e-3
+            assert error < 1e-12
+
+
+def test_a_bad_batch_stops_every_rank(ranks):
+    assert all("Nothing was changed" in rank["bad batch"] for rank in ranks)
+
+
+def test_a_zero_shard_without_points_gives_the_plain_rate(ranks):
+    assert ranks[0]["plain rates"] == pytest.approx([1e-3] * 6, rel=1e-3)

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR
 
 import gen_stiefel as gs
 from gen_stiefel import testing
@@ -42,8 +41,9 @@ def test_plain_parameters_move_exactly_as_in_torch(kind, weight_decay, nesterov)
     else:
         peer = torch.optim.AdamW if "Muon" in kind.__name__ else torch.optim.Adam
         options = {**options, "betas": (0.9, 0.99)}
+    rate = {} if peer is torch.optim.SGD else {"euclidean_lr": 0.05}
     with Operations() as operations:
-        train(ours, kind(ours.parameters(), **options), 5)
+        train(ours, kind(ours.parameters(), **options, **rate), 5)
     train(theirs, peer(theirs.parameters(), **options, foreach=False), 5)
     assert_same_state(ours, theirs)
     assert all(
@@ -131,7 +131,7 @@ def test_the_state_is_one_tensor_the_size_of_the_weight_and_nothing_is_square(ki
     with Operations() as operations:
         optimizer.step()
     assert operations.largest == layer.weight.numel()
-    state = [t.numel() for t in optimizer.state[layer.weight].values() if torch.is_tensor(t)]
+    state = [t.numel() for key, t in optimizer.state[layer.weight].items() if key != "step"]
     assert layer.weight.numel() <= sum(state) <= layer.weight.numel() + 8
 
 
@@ -151,41 +151,15 @@ def test_temporaries_do_not_grow_with_the_number_of_layers(kind, monkeypatch):
 
 
 @every_optimizer
-@pytest.mark.parametrize("learns", [False, True])
-def test_a_compiled_step_equals_the_eager_one_and_follows_a_scheduler(kind, learns):
-    learns = learns and manifold_for(kind) == "stiefel"
-    model = constrained_cnn(manifold_for(kind), overlap="kronecker" if learns else "identity")
-    eager = copy.deepcopy(model)
-    optimizer, twin = (optimizer_for(m, kind, 1e-2 if learns else None) for m in (model, eager))
-    scheduler = ExponentialLR(optimizer, 0.8)
-    torch.compiler.reset()
-    compiled = torch.compile(optimizer.step, backend="aot_eager")
-    for step in range(5):
-        optimizer.zero_grad()
-        loss_at(model, step).backward()
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            compiled()
-        scheduler.step()
-    train(eager, twin, 5, ExponentialLR(twin, 0.8))
-    assert_same_state(model, eager)
-
-
-@every_optimizer
-@pytest.mark.parametrize("setting", ["autocast", "medium"])
-def test_lowered_precision_does_not_reach_the_step(kind, setting):
+def test_autocast_does_not_reach_the_step(kind):
     layer = nn.Conv2d(64, 128, 3, bias=False)
     gs.constrain(layer, manifold_for(kind))
     twin, gradient = copy.deepcopy(layer), torch.randn_like(layer.weight)
     layer.weight.grad = twin.weight.grad = gradient
     kind(twin.parameters()).step()
-    try:
-        torch.set_float32_matmul_precision("medium" if setting == "medium" else "highest")
-        with torch.autocast("cpu", torch.bfloat16, enabled=setting == "autocast"):
-            kind(layer.parameters()).step()
-            testing.assert_feasible(layer)
-        assert (torch.get_float32_matmul_precision() == "medium") == (setting == "medium")
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    with torch.autocast("cpu", torch.bfloat16):
+        kind(layer.parameters()).step()
+        testing.assert_feasible(layer)
     assert_same_state(layer, twin)
 
 

@@ -142,7 +142,7 @@ def test_a_write_that_is_no_load_is_brought_back_to_the_kept_gram_matrix(kind, w
     gram, optimizer = _gram(model[3], kind), optimizer_for(model, kind)
     for _ in range(5):
         write(model[3].weight).mul_(0.99)  # before the first step, this is what is kept
-        train(model, optimizer, 1)
+        train(model, optimizer, 2)  # a GPU finds out a step late
     assert _gap(model[3], kind, 0.99**2 * gram) < 1e-5
 
 

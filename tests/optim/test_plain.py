@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
+from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR, ReduceLROnPlateau
 
 import gen_stiefel as gs
 from tests.support import OURS, assert_same_state, cnn, constrained_cnn, manifold_for, train
@@ -105,7 +105,12 @@ def test_both_rates_are_right_however_the_optimizer_came_by_them(groups, story):
     if story == "built before constrain":
         gs.constrain(model)
     if story == "one cycle":
-        OneCycleLR(optimizer, 0.06, total_steps=9, div_factor=1)
+        OneCycleLR(
+            optimizer,
+            [group["lr"] for group in optimizer.param_groups],
+            total_steps=9,
+            div_factor=1,
+        )
     for group in optimizer.param_groups:
         group["lr"] = group["lr"] or 0.06
     before = copy.deepcopy(model)
@@ -139,3 +144,64 @@ def test_adam_takes_a_plain_parameters_sparse_gradient():
     model(torch.tensor([3])).sum().backward()
     gs.optim.CayleyMuon(model.parameters()).step()
     assert (model[0].weight != before).any(1).tolist() == [False, False, False, True, False]
+
+
+def _first_step(model, optimizer):
+    """Adam's first step moves each entry by its rate."""
+    before = model[7].weight.detach().clone()
+    train(model, optimizer, 1)
+    return (model[7].weight - before).abs().max().item()
+
+
+@pytest.mark.parametrize("kind", ADAMS)
+@pytest.mark.parametrize("groups", [_own_group, lambda model: gs.param_groups(model, 0.06)])
+@pytest.mark.parametrize("setter", ["hand", "one cycle"])
+def test_a_plain_group_moves_at_its_own_lr(kind, groups, setter):
+    model = constrained_cnn(manifold_for(kind))
+    optimizer = kind(groups(model))
+    rates = [0.06] + [0.004] * (len(optimizer.param_groups) - 1)
+    if setter == "one cycle":
+        OneCycleLR(optimizer, rates, total_steps=9, div_factor=1)
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate if setter == "hand" else group["lr"]
+    assert _first_step(model, optimizer) == pytest.approx(0.004, rel=1e-3)
+
+
+@pytest.mark.parametrize("euclidean_lr", [None, 0.005])
+def test_a_warm_up_from_a_tiny_rate_ends_at_the_plain_rate_and_decays_from_there(euclidean_lr):
+    model = constrained_cnn()
+    optimizer = gs.optim.CayleyMuon(model.parameters(), 1e-6, euclidean_lr=euclidean_lr)
+    for lr in (0.06, 0.03):
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.state.clear()
+        expected = (euclidean_lr or 1e-3) * lr / 0.06
+        assert _first_step(model, optimizer) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ADAMS)
+def test_an_optimizer_without_points_still_gives_the_plain_rate(kind):
+    model = constrained_cnn()
+    with pytest.warns(UserWarning, match="holds no constrained"):
+        rate = _first_step(model, kind(model[7].parameters(), 0.06))
+    assert rate == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_a_tensor_rate_is_halved_once():
+    optimizer = gs.optim.CayleySGD(gs.param_groups(constrained_cnn(), torch.tensor(0.06)))
+    scheduler = ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    scheduler.step(1.0), scheduler.step(1.0)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == pytest.approx([0.03] * 3)
+
+
+def test_one_cycle_moves_the_points_momentum_and_the_plain_beta():
+    model = constrained_cnn()
+    twin = copy.deepcopy(model)
+    optimizer, twins = (gs.optim.CayleyMuon(m.parameters()) for m in (model, twin))
+    scheduler = OneCycleLR(optimizer, 0.06, total_steps=6)
+    for step in range(5):
+        (group,) = optimizer.param_groups
+        settings = {"lr": group["lr"], "betas": group["betas"], "momentum": group["betas"][0]}
+        twins.param_groups[0].update(settings)
+        train(model, optimizer, [step], scheduler)
+        train(twin, twins, [step])
+    assert_same_state(model, twin)

@@ -1,6 +1,7 @@
 """Points put far from the manifold, gradients beyond reason, and writes behind our back."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -83,15 +84,17 @@ def test_the_next_step_brings_a_point_back(kind, spoil, shape):
 
 @pytest.mark.parametrize("kind", OURS)
 @pytest.mark.parametrize("spoil", SPOILERS)
-def test_a_write_that_leaves_no_trace_is_undone_without_asking(kind, spoil):
+def test_a_write_that_leaves_no_trace_is_mended_within_two_steps(kind, spoil):
     layer = nn.Conv2d(16, 64, 3, bias=False)
     gs.constrain(layer, manifold_for(kind))
-    optimizer = optimizer_for(layer, kind)
+    optimizer, is_frame = optimizer_for(layer, kind), manifold_for(kind) == "stiefel"
     _step(layer, optimizer)
     SPOILERS[spoil](layer.weight.data)
-    for _ in range(100):
-        _step(layer, optimizer, starve=manifold_for(kind) == "stiefel")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            _step(layer, optimizer, starve=is_frame)
     assert _error(layer, kind) < 1e-5
+    assert any("strayed" in str(w.message) for w in caught) == (is_frame and spoil != "nudged")
 
 
 @pytest.mark.parametrize("kind", OURS)

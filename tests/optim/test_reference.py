@@ -12,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 import gen_stiefel as gs
 from gen_stiefel.backend import fusion
 from tests import reference
-from tests.support import FORMS, cut_into_bands, dense, matrix, overlap
+from tests.support import FORMS, dense, matrix, overlap
 
 import geoopt
 
@@ -97,10 +97,7 @@ def test_the_series_is_long_enough_for_any_capped_step(dtype, q, shape):
 
 @pytest.mark.parametrize(("dtype", "atol"), [(F64, 1e-9), (torch.float32, 1e-6)])
 @pytest.mark.parametrize("as_kernel", [True, False])
-@pytest.mark.parametrize("in_bands", [True, False])
-def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, in_bands, monkeypatch):
-    if in_bands:
-        cut_into_bands(monkeypatch, rows=150)
+def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel):
     layer = nn.Conv2d(40, 260, 3, dtype=dtype)
     gs.constrain(layer)
     x, points_of = layer.weight, lambda weight: [matrix(weight)]
@@ -113,9 +110,8 @@ def test_cayley_at_a_size_that_takes_the_fast_paths(dtype, atol, as_kernel, in_b
 
 @pytest.mark.parametrize(("kind", "rule"), CAYLEY)
 @pytest.mark.parametrize("shape", [(5, 20, 3), (5, 20, 16), (5, 2, 20, 3)])
-def test_cayley_on_a_batch(kind, rule, shape, monkeypatch):
+def test_cayley_on_a_batch(kind, rule, shape):
     x = geoopt.ManifoldParameter(gs.GeneralizedStiefel().random(shape, dtype=F64))
-    cut_into_bands(monkeypatch, rows=7)
     _follow([x], _matrices, kind([x], lr=0.3), lambda x: rule(x, np.eye(20), 0.3), steps=8)
 
 
@@ -133,8 +129,7 @@ def test_the_cap_holds_when_a_scheduler_turns_the_rate_negative(kind, shape):
 
 @pytest.mark.parametrize("lr", [0.05, 3.0])
 @pytest.mark.parametrize("shape", [(2, 5, 3), (40, 260, 3)])
-def test_cayley_muon_on_kernels(lr, shape, monkeypatch):
-    cut_into_bands(monkeypatch, rows=150)
+def test_cayley_muon_on_kernels(lr, shape):
     layer = nn.Conv2d(*shape, dtype=F64).to(memory_format=torch.channels_last)
     gs.constrain(layer)
     oracle = lambda x: reference.cayley_muon(x, np.eye(len(x)), lr)  # noqa: E731
@@ -144,8 +139,7 @@ def test_cayley_muon_on_kernels(lr, shape, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(4, 5, 3), (1, 12, 3), (4, 1, 3)])
 @pytest.mark.parametrize("count", [1, 2])
-def test_grassmann_muon(shape, count, monkeypatch):
-    cut_into_bands(monkeypatch, rows=2)
+def test_grassmann_muon(shape, count):
     model = nn.Sequential(*(nn.Conv2d(*shape, bias=False, dtype=F64) for _ in range(count)))
     gs.constrain(model.to(memory_format=torch.channels_last), "grassmann", weights="*")
     params = list(model.parameters())
@@ -181,11 +175,10 @@ def test_grassmann_on_vectors(kind, rule, shape):
 def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
     if has_compiler and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
-    monkeypatch.setattr(fusion, "_FUSE_FROM_ENTRIES", 0)
-    monkeypatch.setattr("gen_stiefel.backend.batching._CACHED_ENTRIES", 199)
+    monkeypatch.setattr(fusion, "FUSE_FROM_ENTRIES", 0)
     monkeypatch.setattr(fusion, "_can_fuse", True)
     torch.compiler.reset()
-    fusion._fused.cache_clear()
+    fusion._compiled.cache_clear()
     y = geoopt.ManifoldParameter(gs.Grassmann().random(8, 50))
     missing = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
     with torch._inductor.config.patch({} if has_compiler else missing):
@@ -196,10 +189,10 @@ def test_grassmann_fused(kind, rule, has_compiler, monkeypatch, recwarn):
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_a_small_first_layer_leaves_the_fused_step_parallel(monkeypatch):
     kind = gs.optim.GrassmannSGD
-    monkeypatch.setattr(fusion, "_FUSE_FROM_ENTRIES", 0)
+    monkeypatch.setattr(fusion, "FUSE_FROM_ENTRIES", 0)
     monkeypatch.setattr(fusion, "_can_fuse", True)
     torch.compiler.reset()
-    fusion._fused.cache_clear()
+    fusion._compiled.cache_clear()
     y = geoopt.ManifoldParameter(gs.Grassmann().random(16, 27))
     step = lambda: _follow([y], _filters, kind([y]), lambda y: reference.sgd_g(y, 0.2), atol=1e-5)  # noqa: E731
     _, (code,) = run_and_get_code(step)

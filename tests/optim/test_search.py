@@ -15,7 +15,6 @@ from tests.support import (
     Operations,
     assert_same_state,
     constrained_cnn,
-    cut_into_bands,
     factor_of,
     gram_error,
     loss_at,
@@ -87,11 +86,6 @@ def test_a_pointwise_convolution_follows_autograd(search_steps, dtype):
     _follow("kronecker", gs.optim.CayleySGD, search_steps, dtype, size=1, penalty=0.5)
 
 
-def test_a_kronecker_overlap_in_bands(monkeypatch):
-    cut_into_bands(monkeypatch, rows=5)
-    _follow("kronecker", gs.optim.CayleySGD)
-
-
 @every_form
 @pytest.mark.parametrize("lr", [0, 0.05])
 def test_the_constraint_holds_through_thousands_of_search_steps(form, lr):
@@ -114,14 +108,14 @@ def test_after_the_search_moments_are_freed_and_nothing_is_factored_again(form):
     model = constrained_cnn(overlap=form)
     optimizer = optimizer_for(model, overlap_lr=1e-2)
     scheduler = gs.optim.SearchThenTrain(optimizer, 3)
-    factors = optimizer.param_groups[1]["params"]
+    states = [optimizer.state[model[index].weight] for index in (0, 3, 5)]
     train(model, optimizer, 3, scheduler)
-    assert all(factor in optimizer.state for factor in factors)
+    assert all(state["search"]["exp_avg_0"].any() for state in states)
     learned = factor_of(model[3])
     train(model, optimizer, 1, scheduler)
     with Operations() as operations:
         train(model, optimizer, 2, scheduler)
-    assert not any(factor in optimizer.state for factor in factors)
+    assert not any(state["search"] for state in states)
     assert not [name for name in operations.names if "linalg_inv" in name or "lu_factor" in name]
 
     before = loss_at(model, 0)
@@ -191,14 +185,17 @@ def test_the_condition_of_a_given_overlap(n, tolerance):
     assert 50 * (1 - tolerance) < gs.overlap_condition(layer)[""] < 50 * (1 + 1e-9)
 
 
-def test_kronecker_overlaps_of_wrn_28_10_take_under_50_mb_with_their_moments():
-    model = workloads()["WRN-28-10"].model("cpu", overlap="kronecker")
-    optimizer = gs.optim.CayleySGD(gs.param_groups(model, 0.1, overlap_lr=1e-4))
+def test_kronecker_overlaps_of_wrn_28_10_take_under_50_mb_with_their_moments(monkeypatch):
+    monkeypatch.setattr(gs.GeneralizedStiefel, "projx", lambda self, x: x)  # which takes seconds
+    model = workloads()["WRN-28-10"].plain_model("cpu")
+    gs.constrain(model, overlap="kronecker")
+    optimizer = gs.optim.CayleySGD(gs.param_groups(model, 0, overlap_lr=0))
+    for layer in model:
+        layer.weight.grad = torch.empty_like(layer.weight)
     optimizer.step()
-    (factors,) = (group["params"] for group in optimizer.param_groups if group["name"] == "overlap")
-    moments = [value for factor in factors for value in optimizer.state[factor].values()]
-    size = sum(factor.nbytes for factor in factors)
-    assert 3 * size <= size + sum(m.nbytes for m in moments if torch.is_tensor(m)) < 50e6
+    moments = [own["search"].values() for own in optimizer.state_dict()["state"].values()]
+    size = sum(factor.nbytes for factor in optimizer.param_groups[1]["params"])
+    assert 3 * size <= size + sum(moment.nbytes for own in moments for moment in own) < 50e6
 
 
 @every_form
