@@ -263,7 +263,9 @@ def project_[Model: nn.Module](model: Model) -> Model:
             )
         if not values.any():
             warnings.warn(f"{name!r} is all zeros, so any point is the nearest", stacklevel=3)
-        write_(param, manifold.nearest_weight(values).to(param.dtype))
+        nearest = manifold.nearest_weight(values).to(param.dtype)
+        if not nearest.to(values).equal(values):  # any write would break a pending backward pass
+            write_(param, nearest)
     return model
 
 

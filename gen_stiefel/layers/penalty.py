@@ -29,7 +29,7 @@ def orthogonality_penalty(model: nn.Module, strength: float = 0.1) -> Tensor:
     }
     # A compiler cannot trace the shortcuts, nor can torch.func transform them.
     is_traced = torch.compiler.is_compiling() or any(
-        torch.func.debug_unwrap(weight) is not weight for weight in spheres.values()
+        torch.func.debug_unwrap(weight) is not weight for _, weight in spheres.values()
     )
     term = _traceable if is_traced else _SquaredGramError.apply
     total = torch.zeros(())
