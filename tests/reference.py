@@ -149,9 +149,11 @@ def cayley_muon(x, s, lr, momentum=0.8):
     m = np.zeros_like(x)
     while True:
         p = np.linalg.solve(s, (yield x))
-        m = skew(x, momentum * m + p, s) @ s @ x
-        d = msign(skew(x, p, s) @ s @ x + momentum * m, s)
-        x = cayley(x, skew(x, -d, s), s, lr)
+        m = momentum * m + p
+        v = p + momentum * m
+        normal = v - skew(x, v, s) @ s @ x
+        share = np.vdot(normal, s @ normal).real / np.vdot(v, s @ v).real
+        x = cayley(x, skew(x, -msign(v - share * normal, s), s), s, lr)
 
 
 def grassmann_muon(filters, lr, momentum=0.8):
@@ -163,6 +165,9 @@ def grassmann_muon(filters, lr, momentum=0.8):
     m = np.zeros_like(filters)
     while True:
         g = yield filters
-        m = tangent(momentum * m + g)
-        d = tangent(msign(tangent(g) + momentum * m, np.eye(len(g))))
+        m = momentum * m + g
+        v = g + momentum * m
+        normal = v - tangent(v)
+        share = (normal**2).sum(1, keepdims=True) / (v**2).sum(1, keepdims=True)
+        d = tangent(msign(v - share * normal, np.eye(len(g))))
         filters = np.array([_exp(y, -lr * u) for y, u in zip(filters, d, strict=True)])

@@ -38,6 +38,7 @@ class Rule(NamedTuple):
     momentum_key: str = "momentum_buffer"
     second_moment_key: str | None = None
     is_spectral: bool = False
+    momentum_dtype: torch.dtype | None = None
 
 
 class Bucket:
@@ -55,6 +56,10 @@ class Bucket:
         self._rates = RateTensors(self.like, len(Rates._fields) - 1)
         self._late: LateRead | None = None
         self._max_lr, self._entries = 0.0, parts[0].points_shape()[-2:].numel()
+        stored = parts[0].param, parts[0].state[rule.momentum_key]
+        self._stored_noise = max(
+            50 * tolerance(self.like), *(torch.finfo(tensor.dtype).eps for tensor in stored)
+        )
         self.plan = self._plan()
 
     def tensors(self) -> list[Tensor]:
@@ -194,6 +199,8 @@ class Bucket:
             if self.map.metric.whitened is EUCLIDEAN:
                 dtype = fastest_dtype(dtype, device, self._entries)
             plan = Plan(dtype, roundoff(dtype, device), self._max_lr)
+            rough = plan.roundoff if self.map.is_frame else 0.0  # the sphere projects exactly
+            plan = plan._replace(noise=max(2.5 * rough, self._stored_noise))
         else:
             plan = Plan(dtype, roundoff(dtype, device), q=group.get("q", DEFAULT_Q))
         if not self.map.is_frame:

@@ -75,13 +75,13 @@ def cayley_adam(x: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) ->
 
 
 def cayley_muon(x: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) -> Update:
+    """The curve takes only the tangent part of its direction."""
     metric, rough = plan.metric.whitened, x.to(plan.dtype)
-
-    def project(u: Tensor) -> Tensor:
-        return cayley.project(rough, u.to(plan.dtype), metric, subspace=plan.subspace)
-
-    m = project(torch.addcmul(g, state.momentum, rates.momentum)).to(g.dtype)
-    d = matrix_sign(project(torch.addcmul(g, m, rates.momentum)), metric, plan.roundoff)
+    m = torch.addcmul(g, state.momentum, rates.momentum)
+    v = torch.addcmul(g, m, rates.momentum).to(plan.dtype)
+    t = cayley.project(rough, v, metric, subspace=plan.subspace)
+    u = _with_share_of_normal(t, v, metric.inner(t, t) / metric.inner(v, v), plan.noise)
+    d = matrix_sign(u, metric, plan.roundoff)
     direction = cayley.Direction(rough, d, metric, plan.subspace)
     # Only a point far from the manifold can reach this cap.
     q = plan.max_lr * SIGN_NORM * math.sqrt(x.shape[-1] / 2)
@@ -111,9 +111,11 @@ def sphere_adam(y: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) ->
 def sphere_muon(y: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) -> Update:
     """The points are the rows of matrices (..., filters, n)."""
     g = within_range(g, (-2, -1))
-    m = great_circles.project(y, torch.addcmul(g, state.momentum, rates.momentum))
-    v = great_circles.project(y, torch.addcmul(g, m, rates.momentum))
-    d = matrix_sign(v.to(plan.dtype), EUCLIDEAN, plan.roundoff).to(y.dtype)
+    m = torch.addcmul(g, state.momentum, rates.momentum)
+    v = torch.addcmul(g, m, rates.momentum)
+    t = great_circles.project(y, v)
+    u = _with_share_of_normal(t, v, squared_norm(t) / squared_norm(v), plan.noise)
+    d = matrix_sign(u.to(plan.dtype), EUCLIDEAN, plan.roundoff).to(y.dtype)
     rotation = great_circles.Rotation(y, great_circles.project(y, d), -rates.lr)
     return Update(_unit(rotation.point()), State(m))
 
@@ -184,6 +186,18 @@ def _follow_momentum(x: Tensor, state: State, alpha: Tensor, plan: Plan) -> Upda
         return Update(direction.fixed_point(alpha, plan.iterations), state)
     y, error = correct(direction.increment(alpha, plan.bound, plan.roundoff).add_(x), plan)
     return Update(y, state, error)
+
+
+def _with_share_of_normal(t: Tensor, v: Tensor, share: Tensor, noise: float) -> Tensor:
+    """Return T + share·(V − T), where T is V's tangent part and the share is ‖T‖²/‖V‖².
+
+    Projecting adds a term of full rank to a gradient of low rank, and the sign would amplify it. So
+    V stays nearly whole while it is nearly tangent. Towards a minimum the share falls to 0, which
+    leaves no false fixed point. A T that is only the rounding of V gives no direction at all.
+    """
+    is_signal = share > noise * noise
+    share = torch.where(is_signal, share, 0)
+    return torch.addcmul(t * (is_signal * (1 - share)), v, share)
 
 
 def _adam_rate(v: Tensor, eps: Tensor, rates: Rates) -> Tensor:

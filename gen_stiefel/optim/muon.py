@@ -4,6 +4,7 @@ Muon is due to Jordan et al. (2024). Yang and Lai (2026), "Manifold constrained 
 orthogonalise the Riemannian gradient on the Stiefel manifold.
 """
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
@@ -11,14 +12,16 @@ from torch.optim.optimizer import ParamsT
 from gen_stiefel.optim import functional
 from gen_stiefel.optim.bucket import Rule
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
+from gen_stiefel.optim.options import check_option
 from gen_stiefel.optim.plain import ADAM_LR
 
 
 class CayleyMuon(ManifoldOptimizer):
     """Spectral steps on XᴴSX = I. With T the tangent projection, and P = S⁻¹G::
 
-        M ← T(momentum·M + P)
-        D ← msign(T(P) + momentum·M)
+        M ← momentum·M + P
+        V ← P + momentum·M
+        D ← T(msign(V − N·‖N‖²/‖V‖²)), where N = V − T(V)
         X ← the Cayley curve along −D, at the time lr
 
     msign brings all singular values, in the metric of S, close to 1. So `lr` is about the angle by
@@ -30,6 +33,7 @@ class CayleyMuon(ManifoldOptimizer):
         params: parameters, or groups such as those of `gen_stiefel.param_groups`.
         lr: the points' rate, by default 0.06.
         momentum: in [0, 1).
+        momentum_dtype: `torch.bfloat16` halves the momentum's memory, for real weights.
         euclidean_lr: the rate of plain parameters whose group gives none, by default 1e-3.
         betas, eps, weight_decay, decoupled_weight_decay: for plain parameters only.
         capturable, process_group: as in `CayleySGD`.
@@ -44,6 +48,7 @@ class CayleyMuon(ManifoldOptimizer):
         lr: float | Tensor | None = None,
         momentum: float = 0.8,
         *,
+        momentum_dtype: torch.dtype | None = None,
         euclidean_lr: float | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -52,6 +57,8 @@ class CayleyMuon(ManifoldOptimizer):
         capturable: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
+        check_option("momentum_dtype", momentum_dtype)
+        self.rule = self.rule._replace(momentum_dtype=momentum_dtype)
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(
             params,
@@ -69,6 +76,6 @@ class CayleyMuon(ManifoldOptimizer):
 class GrassmannMuon(CayleyMuon):
     """Spectral steps on the sphere and on G(1,n), by the rule of `CayleyMuon`.
 
-    T acts on each filter, and msign on the layer's whole matrix. Each filter then follows its
+    T and the norms act on each filter, and msign on the layer's whole matrix. Each filter then follows its
     geodesic along the tangent part of its row of −D. The arguments are `CayleyMuon`'s.
     """

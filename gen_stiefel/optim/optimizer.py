@@ -20,7 +20,7 @@ from gen_stiefel.optim.plain_rates import PlainRates
 class ManifoldOptimizer(torch.optim.Optimizer):
     """Moves points by a rule, and plain parameters as torch.optim does."""
 
-    rule: ClassVar[Rule]
+    rule: Rule
     default_lr: ClassVar[float] = 0.1
     # The most that plain parameters get when nobody gives them a rate.
     default_euclidean_lr: ClassVar[float] = math.inf
@@ -45,7 +45,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         self.plain_rates.settle(self.param_groups, options["lr"])
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"capturable": self.capturable, "plain_rates": self.plain_rates}
+        own = {"rule": self.rule, "capturable": self.capturable, "plain_rates": self.plain_rates}
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:

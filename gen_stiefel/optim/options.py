@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 type Group = dict[str, Any]
@@ -16,6 +17,7 @@ _LIMIT: _Rule = (lambda value: value is None or value > 0, "positive, or None fo
 _RULES: dict[str, _Rule] = {
     "lr": (_NOT_NEGATIVE[0], "a learning rate that is finite and not negative"),
     "momentum": (lambda value: 0 <= value < 1, "in [0, 1)"),
+    "momentum_dtype": (lambda value: value in (None, torch.bfloat16), "None or torch.bfloat16"),
     "betas": (lambda pair: len(pair) == 2 and all(0 <= b < 1 for b in pair), "a pair in [0, 1)"),
     "eps": _NOT_NEGATIVE,
     "weight_decay": _NOT_NEGATIVE,

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # of the rough products
     roundoff: float  # with which those take their factors
     max_lr: float = math.inf  # of a spectral step
+    noise: float = 0.0  # the tangent part, as a share of its length, that rounding gives a normal
     q: float | None = None  # the cap on any other
     iterations: int | None = None
     subspace: bool = False
