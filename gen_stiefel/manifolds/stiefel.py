@@ -1,5 +1,6 @@
 """Matrices with XᴴSX = I, as frames (Stiefel) or as the subspaces that they span (Grassmann)."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, get_args
@@ -7,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.precision import convert_like, full_precision, widen
+from gen_stiefel.backend.precision import convert_like, full_precision, needs_grad, widen
 from gen_stiefel.backend.products import adjoint_product, matmul
 from gen_stiefel.geometry import cayley, feasibility, geodesics
 from gen_stiefel.geometry.metric import Metric
@@ -16,9 +17,14 @@ from gen_stiefel.manifolds.layout import Layout
 from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.overlaps import as_overlap
 from gen_stiefel.overlaps.learned import LearnedOverlap
+from gen_stiefel.overlaps.live import Live
 from gen_stiefel.overlaps.stored import Overlap
 
 Retraction = Literal["cayley", "polar", "qr"]
+_UNUSED_GRADIENT = (
+    "the last S required a gradient and received none, since no method of the manifold was part of "
+    "a loss. Compute with manifold.projx(weight), use gen_stiefel.nn.WhiteningLinear, or detach S."
+)
 
 
 class FrameManifold(WeightManifold):
@@ -27,6 +33,7 @@ class FrameManifold(WeightManifold):
     ndim = 2
     equation = "XᵀSX = I"
     subspace: bool
+    _owes_gradient = False  # to an S that was assigned, and that no method has yet used
 
     def __init__(
         self,
@@ -42,13 +49,22 @@ class FrameManifold(WeightManifold):
         self.retraction = retraction
 
     @property
-    def S(self) -> Overlap:
-        """The overlap. Assign any fixed S to replace it: the next step moves the points to it."""
-        return self.overlap
+    def S(self) -> Any:
+        """A copy of a fixed S, in the form that it was given in, and with no gradient.
+
+        Assign any fixed S to replace it: the next step moves the points to it. So a running
+        average is `manifold.S = 0.9 * manifold.S + 0.1 * new`.
+        """
+        self.overlap.catch_up()
+        return self.overlap.as_given()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "S":
-            name, value = "overlap", self._replacement(value)
+            replacement = self._replacement(value)
+            if self._owes_gradient:
+                warnings.warn(_UNUSED_GRADIENT, RuntimeWarning, stacklevel=2)
+            self._owes_gradient = replacement.requires_grad
+            name, value = "overlap", replacement
         super().__setattr__(name, value)
 
     def _replacement(self, S: Any) -> Overlap:
@@ -138,7 +154,12 @@ class FrameManifold(WeightManifold):
 
     def _evaluate(self, formula: Callable[..., Any], *points: Tensor) -> Any:
         with full_precision(points[0].device):
-            return formula(*points, self.overlap.metric(points[0]))
+            metric = self.overlap.differentiable_metric(points[0])
+            if isinstance(metric, Live):
+                self._owes_gradient = False
+                # The formulas look at their points to see whether derivatives are wanted.
+                points = tuple(x if needs_grad(x) else x.detach().requires_grad_() for x in points)
+            return formula(*points, metric)
 
     def _entries(self, formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Gather a formula's (..., i, j) values on a last axis, over all of a weight's blocks."""
@@ -177,7 +198,8 @@ class GeneralizedStiefel(FrameManifold):
 
     Args:
         S: None (the identity), a 1-D diagonal, a dense or sparse matrix (torch, NumPy or SciPy),
-            `Kronecker(A, B)` or `Operator(n, apply, solve)`. It is copied, and gets no gradient.
+            `Kronecker(A, B)` or `Operator(n, apply, solve)`. It is copied. If it requires a
+            gradient, every method gives it one, and the copy follows any write to it.
         retraction: "cayley", "polar" or "qr" (Cholesky QR).
         layout: set by `constrain`, to take points shaped as a layer's weight.
 

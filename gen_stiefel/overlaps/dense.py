@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gen_stiefel.backend.precision import convert_like, for_caching, widen
 from gen_stiefel.backend.products import matmul, minus_identity, trace_inner
+from gen_stiefel.backend.sharding import whole
 from gen_stiefel.geometry.metric import EUCLIDEAN
 from gen_stiefel.overlaps.learned import Learnable, LearnedOverlap
 from gen_stiefel.overlaps.stored import EXACT_CONDITION_UP_TO, Overlap, condition_of
@@ -81,6 +82,7 @@ class FixedDense(Overlap):
     def __init__(self, S: Any) -> None:
         matrix = checked_dense(S)
         super().__init__(len(matrix), matrix)
+        self.follow(S, S)
 
     @staticmethod
     def accepts(S: Any) -> bool:
@@ -88,6 +90,12 @@ class FixedDense(Overlap):
 
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> Triangular:
         return Triangular(cholesky_factor(tensors[0], like))
+
+    def as_given(self) -> Tensor:
+        return whole(self.tensors[0]).detach().clone()
+
+    def multiply(self, S: Tensor, x: Tensor) -> Tensor:
+        return hermitian_part(S, x) @ x
 
 
 class LearnedDense(LearnedOverlap):
@@ -102,6 +110,10 @@ class LearnedDense(LearnedOverlap):
 
     def condition(self, like: Tensor) -> float:
         return self.build(self.tensors, like, is_learning=False).condition()
+
+
+def hermitian_part(matrix: Tensor, like: Tensor) -> Tensor:
+    return convert_like(matrix + matrix.mH, like) / 2
 
 
 def cholesky_factor(matrix: Tensor, like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.backend.precision import convert_like, widen
+from gen_stiefel.backend.sharding import whole
 from gen_stiefel.overlaps.learned import Learnable, LearnedOverlap
 from gen_stiefel.overlaps.stored import Overlap
 from gen_stiefel.overlaps.validation import checked_dense
@@ -44,6 +45,7 @@ class FixedDiagonal(Overlap):
     def __init__(self, S: Any) -> None:
         entries = checked_dense(S)
         super().__init__(len(entries), entries)
+        self.follow(S, S)
 
     @staticmethod
     def accepts(S: Any) -> bool:
@@ -51,6 +53,12 @@ class FixedDiagonal(Overlap):
 
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> Scales:
         return Scales(convert_like(widen(tensors[0]).sqrt(), like))
+
+    def as_given(self) -> Tensor:
+        return whole(self.tensors[0]).detach().clone()
+
+    def multiply(self, S: Tensor, x: Tensor) -> Tensor:
+        return convert_like(S.real, x).unsqueeze(-1) * x
 
     def condition(self, like: Tensor) -> float:
         return _spread(self.tensors[0])

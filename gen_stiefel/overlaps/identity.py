@@ -29,5 +29,8 @@ class Identity(Overlap):
     ) -> tuple[Metric, list[Flag]]:
         return EUCLIDEAN, []
 
+    def as_given(self) -> None:
+        return None
+
     def condition(self, like: Tensor) -> float:
         return 1.0

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gen_stiefel.backend.precision import convert_like
 from gen_stiefel.backend.products import matmul, minus_identity, trace_inner
+from gen_stiefel.backend.sharding import whole
 from gen_stiefel.geometry.metric import EUCLIDEAN
-from gen_stiefel.overlaps.dense import Inverted, Pivoted, cholesky_factor
+from gen_stiefel.overlaps.dense import Inverted, Pivoted, cholesky_factor, hermitian_part
 from gen_stiefel.overlaps.learned import Learnable, LearnedOverlap
 from gen_stiefel.overlaps.stored import Overlap
 from gen_stiefel.overlaps.validation import checked_dense
@@ -104,6 +105,7 @@ class FixedKronecker(Overlap):
         parts = checked_dense(S.A, "Kronecker's A"), checked_dense(S.B, "Kronecker's B")
         a, b = (part.diag() if part.dim() == 1 else part for part in parts)
         super().__init__(len(a) * len(b), a, b)
+        self.follow(S, S.A, S.B)
 
     @staticmethod
     def accepts(S: Any) -> bool:
@@ -111,6 +113,15 @@ class FixedKronecker(Overlap):
 
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> Product:
         return Product(*(Inverted(cholesky_factor(tensor, like)) for tensor in tensors))
+
+    def as_given(self) -> Kronecker:
+        return Kronecker(*(whole(tensor).detach().clone() for tensor in self.tensors))
+
+    def multiply(self, S: Kronecker, x: Tensor) -> Tensor:
+        parts = torch.as_tensor(S.A), torch.as_tensor(S.B)
+        a, b = (hermitian_part(part.diag() if part.dim() == 1 else part, x) for part in parts)
+        images = torch.unflatten(x.mT, -1, (len(a), len(b)))
+        return (a @ images @ b.mT).flatten(-2).mT
 
     def condition(self, like: Tensor) -> float:
         return self.build(self.tensors, like, is_learning=False).condition()

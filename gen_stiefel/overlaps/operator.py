@@ -26,6 +26,7 @@ class Operator:
     """An n×n overlap known by its action: `apply` gives SX and `solve` gives S⁻¹X.
 
     Both receive (n, k) tensors, may return tensors or arrays, and need not support autograd.
+    If `apply` does, whatever it uses that requires a gradient receives one.
     """
 
     n: int
@@ -62,7 +63,7 @@ class FixedOperator(Overlap):
             maps = _SciPyOperator(S)
             S = Operator(S.shape[0], maps.apply, maps.solve)
         super().__init__(int(S.n))
-        self.operator = S
+        self.operator: Operator = S
 
     @staticmethod
     def accepts(S: Any) -> bool:
@@ -72,6 +73,9 @@ class FixedOperator(Overlap):
         """Try the operator on a few directions, which catches the usual slips."""
         metric = Implicit(self.operator.apply, self.operator.solve)
         z = probes(self.operator.n, like.dtype, like.device)
+        with torch.enable_grad():
+            image = torch.as_tensor(self.operator.apply(z))
+        self.follow(self.operator, image)
         gram = metric.gram(z)
         require_finite(gram, "the operator's result")
         if (gram - gram.mH).abs().max() > 1e-3 * gram.abs().max():
@@ -81,6 +85,12 @@ class FixedOperator(Overlap):
         if not (metric.apply(metric.solve(z)) - z).norm() < 0.1 * z.norm():
             raise ValueError("the operator's solve is not the inverse of its apply")
         return metric
+
+    def as_given(self) -> Operator:
+        return self.operator
+
+    def multiply(self, S: Operator, x: Tensor) -> Tensor:
+        return _by_columns(lambda columns: convert_like(S.apply(columns), columns), x)
 
 
 class _SciPyOperator:
@@ -119,12 +129,15 @@ def on_host(function: Callable[[Any], Any], is_complex: bool, x: Tensor) -> Tens
 
 
 def map_columns(hermitian_map: LinearMap, x: Tensor) -> Tensor:
-    rows_first = x.movedim(-2, 0)
-    columns = rows_first.reshape(len(rows_first), math.prod(rows_first.shape[1:]))
     # A Function with `setup_context` is slow to call.
     run = _SelfAdjoint.apply if needs_grad(x) else _SelfAdjoint.forward
-    mapped: Tensor = run(columns, hermitian_map)
-    return mapped.reshape(rows_first.shape).movedim(0, -2)
+    return _by_columns(lambda columns: run(columns, hermitian_map), x)
+
+
+def _by_columns(function: LinearMap, x: Tensor) -> Tensor:
+    rows_first = x.movedim(-2, 0)
+    columns = rows_first.reshape(len(rows_first), math.prod(rows_first.shape[1:]))
+    return function(columns).reshape(rows_first.shape).movedim(0, -2)
 
 
 class _SelfAdjoint(torch.autograd.Function):
@@ -140,7 +153,7 @@ class _SelfAdjoint(torch.autograd.Function):
                 f"the operator turned shape {tuple(columns.shape)} into {tuple(result.shape)}: "
                 "apply and solve must map (n, k) matrices to (n, k) matrices"
             )
-        return convert_like(result, columns)
+        return convert_like(result.detach(), columns)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -11,7 +11,8 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
-from gen_stiefel.backend.precision import require_precision, widen
+from gen_stiefel.backend.precision import convert_like, require_precision, widen
+from gen_stiefel.backend.sharding import whole
 from gen_stiefel.overlaps import validation
 from gen_stiefel.overlaps.operator import Implicit, LinearMap, map_columns, on_host
 from gen_stiefel.overlaps.stored import Overlap
@@ -48,6 +49,7 @@ class FixedSparse(Overlap):
         values, *indices = _checked(S)
         # Integer parameters would break requires_grad_ and weight averaging.
         super().__init__(S.shape[0], values, *(index.double() for index in indices))
+        self.follow(S, S)
 
     @staticmethod
     def accepts(S: Any) -> bool:
@@ -56,6 +58,20 @@ class FixedSparse(Overlap):
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> CompressedRows:
         values, *indices = tensors
         return CompressedRows(values, *(index.round().long() for index in indices))
+
+    def as_given(self) -> Tensor:
+        values, *indices = (whole(tensor).detach() for tensor in self.tensors)
+        columns, row_starts = (index.round().long() for index in indices)
+        positions = torch.stack([torch.repeat_interleave(row_starts.diff()), columns])
+        shape = (len(row_starts) - 1,) * 2
+        return torch.sparse_coo_tensor(positions, values.clone(), shape, check_invariants=False)
+
+    def multiply(self, S: Tensor, x: Tensor) -> Tensor:
+        entries = S.to_sparse_coo().coalesce()
+        rows, columns = entries.indices().to(x.device)
+        halves = convert_like(entries.values(), x).unsqueeze(-1) / 2
+        product = torch.zeros_like(x).index_add(-2, rows, halves * x.index_select(-2, columns))
+        return product.index_add(-2, columns, halves.conj() * x.index_select(-2, rows))
 
     def _may_become(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         is_index = any(tensor is index for index in self.tensors[1:])

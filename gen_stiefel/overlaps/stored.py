@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,11 +10,20 @@ from torch import Tensor, nn
 
 from gen_stiefel.backend.batching import stacked
 from gen_stiefel.backend.device import Flag, all_hold, same_values
-from gen_stiefel.backend.precision import DTYPES, for_caching, has_double, is_double, is_half, widen
+from gen_stiefel.backend.precision import (
+    DTYPES,
+    for_caching,
+    has_double,
+    is_double,
+    is_half,
+    needs_grad,
+    widen,
+)
 from gen_stiefel.backend.products import probes
 from gen_stiefel.backend.sharding import whole
 from gen_stiefel.backend.tagging import TaggedParameters
 from gen_stiefel.geometry.metric import Metric
+from gen_stiefel.overlaps.live import Live
 
 FORMAT_VERSION = 1
 EXACT_CONDITION_UP_TO = 1024
@@ -25,6 +35,14 @@ class _Factorisation(NamedTuple):
     metric: Metric
     sources: list[Tensor]  # copies of the values that it was made from
     is_learning: bool
+
+
+class _Source(NamedTuple):
+    """The user's own S, which is kept only if it requires a gradient."""
+
+    S: Any
+    tensors: list[Tensor]
+    versions: list[int]  # of those, when they were copied
 
 
 class _OverlapParameters(TaggedParameters):
@@ -63,6 +81,7 @@ class Overlap(nn.Module):
     parts: ClassVar[tuple[str, ...]] = ()  # each is stored as f"{kind}_{part}"
     can_stack: ClassVar[bool] = True  # whether `build` takes tensors with a leading dimension
     _family: object = None  # what `copies` have in common
+    _source: _Source | None = None
 
     def __init_subclass__(cls) -> None:
         _KIND_OF_KEY.update({f"{cls.kind}_{part}": cls.kind for part in cls.parts})
@@ -79,6 +98,41 @@ class Overlap(nn.Module):
     def build(self, tensors: list[Tensor], like: Tensor, is_learning: bool) -> Metric:
         """Return S as a map of tensors with the dtype and device of `like`."""
         raise NotImplementedError
+
+    def as_given(self) -> Any:
+        """Return a copy of a fixed S, in the form that users give it in."""
+        return self
+
+    def multiply(self, S: Any, x: Tensor) -> Tensor:
+        """Return Sx by operations that autograd follows, for the S that a user gave."""
+        raise NotImplementedError
+
+    def follow(self, S: Any, *parts: Any) -> None:
+        """If any of the `parts` of a user's S requires a gradient, keep up with it from now on."""
+        tensors = [p for p in parts if isinstance(p, Tensor) and (p.requires_grad or needs_grad(p))]
+        if tensors:
+            self._source = _Source(S, tensors, [tensor._version for tensor in tensors])
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether a derivative by S is being asked for."""
+        return self._source is not None and needs_grad(*self._source.tensors)
+
+    def differentiable_metric(self, like: Tensor) -> Metric:
+        """Return `metric`, with derivatives by the user's S if it requires them."""
+        metric = self.metric(like)
+        if self._source is None or not self.requires_grad:
+            return metric
+        return Live(metric, partial(self.multiply, self._source.S))
+
+    def catch_up(self) -> None:
+        """Copy the user's S again if it has been written to, say by an optimizer."""
+        source = self._source
+        if source and source.versions != [tensor._version for tensor in source.tensors]:
+            fresh = type(self)(source.S)
+            for own, new in zip(self.tensors, fresh.tensors, strict=True):
+                own.data = new.to(own)
+            self._source = fresh._source
 
     def condition(self, like: Tensor) -> float:
         """Return cond(S). Beyond n = 1024, an unstructured S gets a close estimate from below."""
@@ -104,7 +158,7 @@ class Overlap(nn.Module):
         copies = [copy.deepcopy(self) if self.tensors else self for _ in range(count)]
         family = object() if self.can_stack and self.tensors else None
         for overlap in copies:
-            overlap._family = family
+            overlap._family, overlap._source = family, self._source
         return copies
 
     def metric(self, like: Tensor) -> Metric:
@@ -122,6 +176,8 @@ class Overlap(nn.Module):
 
         Values are compared, since a write through `.data` leaves no other trace.
         """
+        for overlap in (self, *others):
+            overlap.catch_up()
         parts = zip(*(overlap.tensors for overlap in (self, *others)), strict=True)
         with for_caching(), torch.no_grad():
             present = [stacked([whole(tensor).detach() for tensor in part]) for part in parts]
@@ -152,7 +208,7 @@ class Overlap(nn.Module):
         return self.kind.replace("_", " ")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": {}}
+        return {**self.__dict__, "_cache": {}, "_source": None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Overlap:
         self.forget()
