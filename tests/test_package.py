@@ -103,6 +103,7 @@ def test_only_the_backend_knows_of_devices(layer):
         "layers.convert",
         "nn.orthogonal",
         "nn.lipschitz",
+        "nn.whitening",
     ],
 )
 def test_docstring_examples(module):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gen_stiefel.backend.precision import full_precision, widen
+from gen_stiefel.geometry.feasibility import tolerance
 from gen_stiefel.manifolds.base import ConstraintManifold
 from gen_stiefel.manifolds.layout import Layout
 
@@ -67,7 +68,7 @@ class WeightManifold(ConstraintManifold):
         # Tensor parallelism takes every module inside a layer for a layer. So a manifold shows
         # itself only when it has an S to be saved and moved.
         inside = list(super().named_modules(memo, prefix, remove_duplicate))
-        if not prefix or any(module._parameters for _, module in inside):
+        if not prefix or any(module._parameters or module._buffers for _, module in inside):
             yield from inside
 
     @abstractmethod
@@ -109,6 +110,8 @@ class WeightManifold(ConstraintManifold):
         if self.kept_gram is None:
             nearest: Tensor = self.projx(x)
             return nearest
+        if self.weight_error(x) <= tolerance(x):
+            return x.clone()
         factor = self._root(self.kept_gram.to(x))
         return self.compose(self.nearest_point(x, factor), factor)
 
