@@ -30,7 +30,8 @@ def _printed(capsys):
     ("script", "expected"),
     [("cca", [0.795608154, 0.200556041, 0.072570286]), ("lda", [32.191929198, 0.285391043])],
 )
-def test_the_scripts_print_the_known_values(script, expected, capsys):
+def test_the_scripts_print_the_known_values(script, expected, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [script])
     runpy.run_path(str(ROOT / "recipes" / f"{script}.py"), run_name="__main__")
     assert _printed(capsys) == pytest.approx(expected, rel=1e-7)
 
