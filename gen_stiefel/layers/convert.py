@@ -1,5 +1,6 @@
 """Putting a model's weights on a manifold, and taking them off again."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gen_stiefel.backend.precision import is_half, working_dtype
 from gen_stiefel.backend.sharding import is_sharded, write_
@@ -29,6 +30,7 @@ from gen_stiefel.layers.views import Layouts
 from gen_stiefel.manifolds import GeneralizedStiefel, Grassmann, Sphere
 from gen_stiefel.manifolds.blockwise import Blockwise
 from gen_stiefel.manifolds.layout import Layout
+from gen_stiefel.manifolds.scales import Gains, Radius, Scale
 from gen_stiefel.overlaps import LEARNABLE, as_overlap
 from gen_stiefel.overlaps.stored import Overlap
 
@@ -45,6 +47,8 @@ def constrain(
     *,
     overlap: Any = "identity",
     init: Init | None = None,
+    radius: float | None = None,
+    gains: bool = False,
     include: Choice = None,
     weights: Choice = None,
     exclude: Choice = None,
@@ -65,6 +69,10 @@ def constrain(
         init: "keep" changes no weight: each keeps the Gram matrix that it has. "project" moves
             each to the nearest point, "random" to a uniform one, and "identity" to the first axes.
             The default projects fresh weights, and refuses trained ones.
+        radius: a fixed scale: XᵀSX = radius²·I, or filters of that length. With `gains` it is
+            where they start, and may be 0.
+        gains: learn a scale for each output. The weight itself holds them, so scaling a filter
+            scales its gain. They start at the scale that the weight has.
         include: chooses convolutions and linear layers whose filters are few enough, by name
             patterns such as "layer3.*", or by a predicate of (name, layer).
         weights: chooses any weight matrices instead, by patterns or a predicate of (name,
@@ -82,12 +90,14 @@ def constrain(
           0  skipped: needs n >= p, but has n = 9 inputs for p = 16 filters
     """
     _check_arguments(model, manifold, overlap, init)
+    _check_scale(radius, gains, init)
     if weights is None and view is not None:
         raise ValueError("a view needs weights, to choose the parameters that it reads")
     if weights is not None and include is not None:
         raise ValueError("give include, which chooses layers, or weights, and not both")
     preset = PapersChooser if weights is None else Chooser
-    chooser = preset(model, init, is_stiefel=manifold == "stiefel")
+    takes_zeros = gains and init in (None, "keep")
+    chooser = preset(model, "project" if takes_zeros else init, is_stiefel=manifold == "stiefel")
     selection = chooser.select(include if weights is None else weights, exclude, view)
 
     form = overlap
@@ -97,8 +107,16 @@ def constrain(
     parts = [(w.param, layout) for w, layouts in selection.taken.values() for _, layout in layouts]
     require_room(form, parts)
     overlaps = _overlaps(form, parts)
+    scale = Gains() if gains else None if radius in (None, 1) else Radius(radius)
     plans = [
-        _Plan(name, weight, layouts, _manifold(manifold, name, weight, layouts, overlaps))
+        _Plan(
+            name,
+            weight,
+            layouts,
+            _manifold(manifold, name, weight, layouts, overlaps),
+            scale,
+            radius,
+        )
         for name, (weight, layouts) in selection.taken.items()
     ]
     if checkpoint is not None or init in (None, "keep"):
@@ -120,7 +138,8 @@ def constrain(
 
     sized = (w.param for w in chooser.matrices if not nn.parameter.is_lazy(w.param))
     return Report(
-        manifold=repr(plans[0].manifold).removesuffix(" manifold"),
+        manifold=repr(plans[0].manifold).removesuffix(" manifold")
+        + (f", with {scale}" if scale else ""),
         overlap=form if isinstance(form, str) else form.kind,
         layouts={
             p.name: tuple(layout for _, layout in p.layouts) if p.layouts[1:] else p.manifold.layout
@@ -128,7 +147,7 @@ def constrain(
         },
         overlap_bytes={p.name: sum(t.nbytes for t in p.manifold.parameters()) for p in plans},
         moved={plan.name: plan.moved for plan in plans if plan.weight.has_values},
-        keeps_gram=init == "keep",
+        keeps_gram=init == "keep" and not gains,
         share=sum(plan.weight.param.numel() for plan in plans) / sum(p.numel() for p in sized),
         skipped=selection.skipped,
     )
@@ -142,6 +161,8 @@ class _Plan:
     weight: Weight
     layouts: Layouts
     manifold: Any
+    scale: Scale | None
+    radius: float | None
     must_move: bool = False  # whether it is off its manifold by more than rounding
     moved: float = 0.0
 
@@ -158,6 +179,8 @@ class _Plan:
                 f"init={init!r} has nothing to write to on the meta device: leave it out, fill the "
                 "weights, and call gen_stiefel.project_"
             )
+        if isinstance(self.scale, Gains) and self.radius is not None and param.is_meta:
+            raise ValueError("on the meta device gains start as the weight is filled: drop radius")
         if init == "random" and is_sharded(param):
             raise ValueError("each process would draw another point: constrain, then shard")
         if param.is_meta:
@@ -165,30 +188,52 @@ class _Plan:
         values = self.weight.values
         if init not in ("random", "identity") and not values.isfinite().all():
             raise ValueError("it has non-finite entries")
+        self.must_move = not self._is_feasible(values, init)
+        if isinstance(self.scale, Gains):
+            if init == "keep" and self.must_move:
+                raise ValueError(
+                    'gains would change the Gram matrix that init="keep" holds. On the sphere they '
+                    'change no weight, and init="project" moves it.'
+                )
+            self.must_move |= self.radius is not None
+
+    def _is_feasible(self, values: Tensor, init: Init | None) -> bool:
+        limit = rounding_limit(self.weight.param.dtype)
+        if self.scale:
+            parts = self.manifold.parts
+            return all(self.scale.error(part, view(values)) < limit for view, part in parts)
         # This tries S on the weight, and spares most weights their Gram matrices.
-        size = manifold.inner(values, values).sum()
+        is_near = abs(self._size(values) ** 2 - 1) < limit and init != "keep"
+        return is_near and bool(self.manifold.weight_error(values) < limit)
+
+    def _size(self, values: Tensor) -> float:
+        """Return the root mean square of the lengths that the constraint would make 1."""
         vectors = sum(layout.blocks * layout.p for _, layout in self.layouts)
-        limit = rounding_limit(param.dtype)
-        is_near = init != "keep" and abs(size / vectors - 1) < limit
-        self.must_move = not (is_near and manifold.weight_error(values) < limit)
+        return math.sqrt(self.manifold.inner(values, values).sum() / vectors)
 
     def carry_out(self, init: Init | None) -> None:
-        param, manifold = self.weight.param, self.manifold
-        # A half-precision weight may be as feasible as it can be.
-        is_done = is_half(param.dtype) and not self.must_move and init in (None, "project")
-        if init != "keep" and not param.is_meta and not is_done:
+        param, manifold, has_gains = self.weight.param, self.manifold, isinstance(self.scale, Gains)
+        # Projecting would even out gains, and a half-precision weight cannot be made more feasible.
+        may_stay = (has_gains or is_half(param.dtype)) and init in (None, "project")
+        if init != "keep" and not param.is_meta and (self.must_move or not may_stay):
             values = self.weight.values
             if init in ("random", "identity"):
                 draw = manifold.random if init == "random" else manifold.origin
                 point = draw(*values.shape, dtype=values.dtype, device=values.device)
             else:
                 point = manifold.projx(values)
+            if self.scale:
+                point = point * (self._size(values) if self.radius is None else self.radius)
             point = point.detach().to(param.dtype)
-            self.moved = float((point - values).norm() / values.norm())
+            self.moved = (
+                float((point - values).norm() / values.norm()) if point.ne(values).any() else 0.0
+            )
             write_(param, point)
+        for _, part in manifold.parts:
+            part.scale = self.scale
         manifold.to(param.device)
         for index, (_, layer, name) in enumerate(self.weight.holders):
-            bind(layer, name, manifold, is_owner=index == 0, keep=init == "keep")
+            bind(layer, name, manifold, is_owner=index == 0, keep=init == "keep" and not has_gains)
 
 
 def _with_progress(plans: Sequence[_Plan], description: str) -> Iterable[_Plan]:
@@ -214,6 +259,15 @@ def _check_arguments(model: nn.Module, manifold: str, overlap: Any, init: str | 
     is_identity = overlap is None or (isinstance(overlap, str) and overlap == "identity")
     if manifold != "stiefel" and not is_identity:
         raise ValueError(f"an overlap needs manifold='stiefel', not {manifold!r}")
+
+
+def _check_scale(radius: float | None, gains: bool, init: str | None) -> None:
+    if radius is None:
+        return
+    if not (0 < radius < math.inf or (gains and radius == 0)):
+        raise ValueError(f"radius must be positive and finite, or 0 with gains, not {radius!r}")
+    if init == "keep":
+        raise ValueError('init="keep" leaves each weight its own scale, so it takes no radius')
 
 
 def _overlaps(form: str | Overlap, parts: Sequence[tuple[Any, Layout]]) -> Iterator[Overlap]:
@@ -270,7 +324,7 @@ def project_[Model: nn.Module](model: Model) -> Model:
 
 
 def release[Model: nn.Module](model: Model) -> Model:
-    """Undo `constrain`, in place: the weights stay, as plain parameters, and the overlaps go."""
+    """Undo `constrain`, in place: the weights stay, gains included, and the overlaps go."""
     for layer in [module for module in model.modules() if manifolds_of(module)]:
         unbind(layer)
     return model

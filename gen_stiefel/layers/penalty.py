@@ -35,7 +35,8 @@ def orthogonality_penalty(model: nn.Module, strength: float = 0.1) -> Tensor:
     total = torch.zeros(())
     for manifold, (view, weight) in spheres.items():
         rows = manifold.to_points(view(values_of(weight)))
-        y = (nn.functional.normalize(rows, dim=-1) if manifold.keeps_gram else rows).mT
+        has_lengths = manifold.keeps_gram or manifold.scale
+        y = (nn.functional.normalize(rows, dim=-1) if has_lengths else rows).mT
         n, p = y.shape[-2:]
         # With p > n the other Gram matrix is smaller, and its term differs by a constant.
         total = total + (term(y) if p <= n else term(y.mT) + (p - n) * y.shape[:-2].numel())

@@ -31,6 +31,7 @@ class FrameManifold(WeightManifold):
     """The points (..., n, p) with XᴴSX = I, under the metric ⟨U, V⟩ = Re tr(UᴴSV)."""
 
     ndim = 2
+    is_frame = True
     equation = "XᵀSX = I"
     subspace: bool
     _owes_gradient = False  # to an S that was assigned, and that no method has yet used

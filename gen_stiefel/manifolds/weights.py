@@ -1,4 +1,4 @@
-"""What a manifold needs to hold a weight: a kept Gram matrix, and its parts."""
+"""What a manifold needs to hold a weight: a kept Gram matrix or a scale, and its parts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ from gen_stiefel.backend.precision import full_precision, widen
 from gen_stiefel.geometry.feasibility import tolerance
 from gen_stiefel.manifolds.base import ConstraintManifold
 from gen_stiefel.manifolds.layout import Layout
+from gen_stiefel.manifolds.scales import Scale
 
 type Part = tuple[Callable[[Tensor], Tensor], WeightManifold]
 
@@ -21,6 +22,9 @@ class WeightManifold(ConstraintManifold):
 
     Real checkpoints have dead filters, so nothing inverts P.
     """
+
+    is_frame = False  # whether the points are matrices
+    scale: Scale | None = None
 
     def __init__(self, layout: Layout | None) -> None:
         super().__init__(layout)
@@ -99,6 +103,8 @@ class WeightManifold(ConstraintManifold):
 
     def weight_error(self, x: Tensor) -> Tensor:
         """Return the largest violation of the constraint: of a kept one, relative to its size."""
+        if self.scale:
+            return self.scale.error(self, x)
         if self.kept_gram is None:
             return self.constraint_error(x).max()
         gram = widen(self.gram(x))
@@ -107,6 +113,8 @@ class WeightManifold(ConstraintManifold):
 
     def nearest_weight(self, x: Tensor) -> Tensor:
         """Return the nearest weight that satisfies the constraint."""
+        if self.scale:
+            return self.from_points(torch.mul(*self.scale.split(self, x)))
         if self.kept_gram is None:
             nearest: Tensor = self.projx(x)
             return nearest
@@ -122,10 +130,11 @@ class WeightManifold(ConstraintManifold):
     def _map_to_many(
         self, formula: Callable[..., Sequence[Tensor]], *tensors: Tensor
     ) -> Sequence[Tensor]:
-        if self.keeps_gram:
+        if self.keeps_gram or self.scale:
+            what = f"has {self.scale}" if self.scale else 'keeps its Gram matrix (init="keep")'
             raise TypeError(
-                f'{self.layer_name!r} keeps its Gram matrix (init="keep"), which geoopt\'s '
-                "optimizers and manifold methods cannot do. Use one from gen_stiefel.optim."
+                f"{self.layer_name!r} {what}, which geoopt's optimizers and manifold methods "
+                "cannot do. Use one from gen_stiefel.optim."
             )
         return super()._map_to_many(formula, *tensors)
 

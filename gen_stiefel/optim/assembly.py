@@ -5,6 +5,7 @@ It is done at the first step, and again only when something changes that it depe
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import batched
 from typing import Any
 
@@ -15,10 +16,10 @@ from gen_stiefel._geoopt import Euclidean
 from gen_stiefel.backend import fusion
 from gen_stiefel.backend.batching import stack_size
 from gen_stiefel.backend.precision import working_dtype
-from gen_stiefel.manifolds.stiefel import FrameManifold
+from gen_stiefel.manifolds.scales import inputs_dim
 from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.optim import checkpoints, search
-from gen_stiefel.optim.bucket import Bucket, Rule
+from gen_stiefel.optim.bucket import GAIN_KEYS, Bucket, Rule
 from gen_stiefel.optim.distributed import Owners, group_of
 from gen_stiefel.optim.options import Group
 from gen_stiefel.optim.plain import PlainBucket
@@ -143,10 +144,14 @@ def _allocate(part: Part, rule: Rule) -> None:
         have("factor" + part.suffix, dtype, lambda: torch.zeros_like(manifold.kept_gram))
     else:
         part.state.pop("factor" + part.suffix, None)
+    for key in GAIN_KEYS if part.has_gains else ():
+        shape = list(part.points_shape())
+        shape[inputs_dim(manifold)] = 1
+        have(key + part.suffix, dtype.to_real(), partial(torch.zeros, shape))
 
 
 def _one_for_each_point(part: Part) -> tuple[int, ...]:
-    if isinstance(part.manifold, FrameManifold):
+    if part.manifold.is_frame:
         return (*part.points_shape()[:-2], 1, 1)
     shape, points = part.shape(), part.points_shape()[:-1]
     return (points.numel(), *[1] * (len(shape) - 1)) if part.manifold.layout else (*points, 1)
@@ -157,9 +162,9 @@ def _buckets(parts: Sequence[Part], rule: Rule, capturable: bool) -> Iterator[Bu
     for part in parts:
         weight, manifold = part.weight, part.manifold
         key = id(part.group), weight.shape, weight.dtype, weight.device, manifold.layout
-        is_frame = isinstance(manifold, FrameManifold)
+        is_frame = manifold.is_frame
         frame = is_frame and (manifold.subspace, manifold.overlap.stacking_key, id(part.search))
-        alike.setdefault((key, part.is_kept, frame), []).append(part)
+        alike.setdefault((key, part.is_kept, manifold.scale, frame), []).append(part)
     is_large = sum(part.weight.numel() for part in parts) >= fusion.FUSE_FROM_ENTRIES
     for members in alike.values():
         for batch in batched(members, stack_size(members[0].weight), strict=False):

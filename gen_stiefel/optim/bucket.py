@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.backend import fusion
-from gen_stiefel.backend.batching import stacked, unstack_into
 from gen_stiefel.backend.device import LateRead, largest, reads_freely
 from gen_stiefel.backend.precision import (
     fastest_dtype,
@@ -24,10 +23,12 @@ from gen_stiefel.backend.precision import (
 from gen_stiefel.geometry import great_circles
 from gen_stiefel.geometry.feasibility import FAR, drift, restore, tolerance, warn_of_far_point
 from gen_stiefel.geometry.metric import EUCLIDEAN, Metric
-from gen_stiefel.optim.functional import Rates, State, Step, Update, correct
+from gen_stiefel.optim.functional import Rates, State, Step, Update, adam, correct
 from gen_stiefel.optim.options import DEFAULT_CLIP, DEFAULT_Q, RateTensors
 from gen_stiefel.optim.plan import LEAST_PLANNED_LR, Plan, with_curve
 from gen_stiefel.optim.weight_map import Part, WeightMap
+
+GAIN_KEYS = ("gains", "gain_exp_avg", "gain_exp_avg_sq")
 
 
 class Rule(NamedTuple):
@@ -39,6 +40,7 @@ class Rule(NamedTuple):
     second_moment_key: str | None = None
     is_spectral: bool = False
     momentum_dtype: torch.dtype | None = None
+    gain_scale: float = 0.05  # the gains' rate over the points'
 
 
 class Bucket:
@@ -72,7 +74,8 @@ class Bucket:
         group = self.group
         betas = group["betas"] if self.rule.second_moment_key else (group["momentum"], 0.0)
         clip = group.get("clip", DEFAULT_CLIP) or math.inf
-        self._rates.fill_(group["lr"], *betas, group.get("eps", 0.0), clip)
+        gain_lr = group["lr"] * group.get("gain_scale", self.rule.gain_scale)
+        self._rates.fill_(group["lr"], *betas, group.get("eps", 0.0), clip, gain_lr)
         self.is_idle = not (for_graph or self.capturable) and group["lr"] == 0
         if self.is_idle and not self.parts[0].search:
             return False
@@ -87,6 +90,10 @@ class Bucket:
             for part in written:
                 part.refresh_copy()
             self.map.note_checksums()
+        if self.map.has_gains:
+            for part in written:
+                part.refresh_gains()
+            self.map.follow_gains_()
         self.stamp()
         return True
 
@@ -122,6 +129,8 @@ class Bucket:
             if self.map.is_kept and not self._reads_at_once():
                 overwritten = self.map.overwritten()
                 error = torch.where(overwritten, torch.nan, 0.0 if error is None else error)
+            if self.map.has_gains and not self.is_idle:
+                self._step_gains_()
             if self.next_metric is not None:
                 self.map.metric, self.next_metric = self.next_metric, None
             self.map.store(update.point, unless=overwritten)
@@ -153,7 +162,7 @@ class Bucket:
         if self.is_idle:  # only S moves
             return Update(correct(x, plan)[0], State(x))
         g, state = self.map.gradients(plan.dtype, plan.euclidean_gradient), self._state(x)
-        rates = Rates(*self._rates.tensors, self._next_step(x))  # type: ignore[call-arg]
+        rates = self._rates_at(x)
         if self.map.is_frame:
             if plan.metric.whitened is EUCLIDEAN and not self._reads_at_once():
                 x = _bounded(x)
@@ -164,18 +173,25 @@ class Bucket:
             _bounded(x) if self.rule.is_spectral else x, g, state, rates, plan
         )
 
+    def _step_gains_(self) -> None:
+        gains, *moments = olds = [self.map.own(key) for key in GAIN_KEYS]
+        rates = self._rates_at(gains)
+        news = adam(gains, self.map.gain_gradients(), *moments, rates.step, rates.gain_lr)  # type: ignore[call-arg]
+        for key, new, old in zip(GAIN_KEYS, news, olds, strict=True):
+            self.map.store_own(key, torch.where(rates.lr != 0, new, old))
+
     def _state(self, x: Tensor) -> State:
         m = self.map.gather(self.map.state(self.rule.momentum_key))
         if not (key := self.rule.second_moment_key):
             return State(m)
         shape = (*x.shape[:-2], 1, 1) if self.map.is_frame else (*x.shape[:-1], 1)
-        return State(m, stacked([part[key] for part in self.parts]).reshape(shape))
+        return State(m, self.map.own(key).reshape(shape))
 
-    def _next_step(self, x: Tensor) -> Tensor:
-        if not self.rule.second_moment_key:  # only Adam looks at it
-            return self._rates.tensors[0]
-        steps = stacked([part["step"] for part in self.parts]).to(self._rates.tensors[0].dtype) + 1
-        return steps.reshape(-1, *[1] * (x.dim() - 1))
+    def _rates_at(self, x: Tensor) -> Rates:
+        step = lr = self._rates.tensors[0]
+        if self.rule.second_moment_key or self.map.has_gains:  # only Adam looks at the count
+            step = (self.map.own("step").to(lr.dtype) + 1).reshape(-1, *[1] * (x.dim() - 1))
+        return Rates(*self._rates.tensors, step)  # type: ignore[call-arg]
 
     def _store_state(self, new: State) -> None:
         steps: list[Tensor] = [part["step"] for part in self.parts]
@@ -188,7 +204,7 @@ class Bucket:
             torch.foreach.add_(steps, 1)
         self.map.scatter(self.map.state(self.rule.momentum_key), new.momentum)
         if (key := self.rule.second_moment_key) and new.second_moment is not None:
-            unstack_into([part[key] for part in self.parts], new.second_moment)
+            self.map.store_own(key, new.second_moment)
 
     def _plan(self) -> Plan:
         group, dtype, device = self.group, self.map.dtype, self.like.device

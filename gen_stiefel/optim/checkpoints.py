@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gen_stiefel.manifolds.scales import Gains
 from gen_stiefel.optim.search import complete_state, learned_factors, learned_overlaps, moment_keys
 
 FORMAT_VERSION = 3
@@ -43,6 +44,11 @@ def unpack(optimizer: Optimizer, saved: StateDict) -> StateDict:
             raise ValueError(
                 f"this state keeps the Gram matrix of {manifold.layer_name!r}: constrain with "
                 'init="keep", as the run that saved it did'
+            )
+        if "gains" in own and manifold and not isinstance(manifold.parts[0][1].scale, Gains):
+            raise ValueError(
+                f"this state has gains for {manifold.layer_name!r}: constrain with gains=True, as "
+                "the run that saved it did"
             )
         of_factors = [state.pop(index_of.get(id(f)), None) for f in learned_factors(param)]
         older = own.pop("overlap", 0) or [[s[k] for k in _ADAM_KEYS] for s in of_factors if s]

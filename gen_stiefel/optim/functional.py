@@ -46,6 +46,7 @@ class Rates(NamedTuple):
     beta2: Tensor
     eps: Tensor
     clip: Tensor
+    gain_lr: Tensor
     step: Tensor
 
 

@@ -27,7 +27,8 @@ class CayleyMuon(ManifoldOptimizer):
     msign brings all singular values, in the metric of S, close to 1. So `lr` is about the angle by
     which every direction turns, whatever the size of the gradient or of the layer.
 
-    Plain parameters move as in `torch.optim.AdamW`. A group named "overlap" learns S.
+    Plain parameters move as in `torch.optim.AdamW`. A group named "overlap" learns S. Gains move
+    by Adam, at 0.2 of their group's rate unless the group has a "gain_scale".
 
     Args:
         params: parameters, or groups such as those of `gen_stiefel.param_groups`.
@@ -39,7 +40,7 @@ class CayleyMuon(ManifoldOptimizer):
         capturable, process_group: as in `CayleySGD`.
     """
 
-    rule = Rule(functional.cayley_muon, functional.sphere_muon, is_spectral=True)
+    rule = Rule(functional.cayley_muon, functional.sphere_muon, is_spectral=True, gain_scale=0.2)
     default_lr, default_euclidean_lr = 0.06, ADAM_LR
 
     def __init__(

@@ -19,6 +19,7 @@ _RULES: dict[str, _Rule] = {
     "momentum": (lambda value: 0 <= value < 1, "in [0, 1)"),
     "momentum_dtype": (lambda value: value in (None, torch.bfloat16), "None or torch.bfloat16"),
     "betas": (lambda pair: len(pair) == 2 and all(0 <= b < 1 for b in pair), "a pair in [0, 1)"),
+    "gain_scale": _NOT_NEGATIVE,
     "eps": _NOT_NEGATIVE,
     "weight_decay": _NOT_NEGATIVE,
     "q": _LIMIT,

@@ -1,8 +1,8 @@
 """The one pair of maps between weights and the points that are stepped.
 
-A weight is R⁻¹Q·P, laid out by its view and rounded to its dtype. Q is the point, S = RᴴR, and P is
-the factor of a kept Gram matrix. Half precision is too coarse to hold Q, and P cannot be inverted,
-so with either the state holds R⁻¹Q in full precision as "point", and any P as "factor".
+A weight is R⁻¹Q·P, laid out by its view and rounded to its dtype. Q is the point, and S = RᴴR. P is
+a radius, the gains, or the factor of a kept Gram matrix. Half precision is too coarse to hold Q,
+and gains and factors cannot be inverted, so with those the state holds R⁻¹Q in full precision.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from gen_stiefel.backend.precision import is_half, within_range, working_dtype
 from gen_stiefel.backend.products import exact_product, probes
 from gen_stiefel.geometry.feasibility import FAR, warn_of_far_point
 from gen_stiefel.geometry.metric import EUCLIDEAN, Metric
-from gen_stiefel.manifolds.stiefel import FrameManifold
+from gen_stiefel.manifolds.scales import Gains, Radius, along, follow, inputs_dim
 from gen_stiefel.optim.options import Group
 
 _SAME_GRAM = 1e-4
@@ -91,11 +91,24 @@ class Part:
 
     @property
     def has_overlap(self) -> bool:
-        return isinstance(self.manifold, FrameManifold) and self.manifold.overlap.kind != "identity"
+        return bool(self.manifold.is_frame and self.manifold.overlap.kind != "identity")
+
+    @property
+    def has_gains(self) -> bool:
+        return isinstance(self.manifold.scale, Gains)
 
     @property
     def has_copy(self) -> bool:
-        return self.is_kept or is_half(self.param.dtype)
+        return self.is_kept or self.has_gains or is_half(self.param.dtype)
+
+    def refresh_gains(self) -> None:
+        """Keep Q if the weight's filters are still multiples of its own, and else start again."""
+        manifold, point = self.manifold, self.view(self.state["point"])
+        weight, q = self.weight.to(point.dtype), manifold.to_points(point)
+        gains = follow(manifold.to_points(weight), q, inputs_dim(manifold))[1]
+        if not (q.any() and _rounds_to(manifold.from_points(q * gains), weight, self.param.dtype)):
+            q, gains = manifold.scale.split(manifold, weight)
+            torch.foreach.copy_([point, self["gains"]], [manifold.from_points(q), gains])
 
     def refresh_copy(self) -> None:
         """Keep a kept weight's Q and P if they still give it, and else start again from it."""
@@ -121,8 +134,9 @@ class WeightMap:
         first = parts[0]
         self.parts, self.manifold = parts, first.manifold
         self.dtype = working_dtype(first.param.dtype)
-        self.is_kept, self.has_copy = first.is_kept, first.has_copy
-        self.is_frame = isinstance(self.manifold, FrameManifold)
+        self.is_kept, self.has_gains, self.has_copy = first.is_kept, first.has_gains, first.has_copy
+        self.radius = self.manifold.scale.value if isinstance(self.manifold.scale, Radius) else None
+        self.is_frame = self.manifold.is_frame
         self.metric: Metric = EUCLIDEAN
         self._order = self.manifold.free_order(first.weight)
         if self.is_kept:
@@ -142,23 +156,44 @@ class WeightMap:
     def state(self, key: str) -> list[Tensor]:
         return [part.state[key] for part in self.parts]
 
+    def own(self, key: str) -> Tensor:
+        return stacked([part[key] for part in self.parts])
+
+    def store_own(self, key: str, values: Tensor) -> None:
+        unstack_into([part[key] for part in self.parts], values)
+
     def unwhitened_points(self) -> Tensor:
-        if not self.has_copy:
-            return self.gather(self.params())
-        copy = self.gather(self.state("point"))
-        if self.is_kept:
-            return copy
-        return merged(copy, self.gather(self.params()), self.parts[0].param.dtype)
+        if self.is_kept or self.has_gains:
+            return self.gather(self.state("point"))
+        points = self.gather(self.params())
+        if self.has_copy:
+            points = merged(self.gather(self.state("point")), points, self.parts[0].param.dtype)
+        return points / self.radius if self.radius else points
+
+    def follow_gains_(self) -> None:
+        """Take Q and the gains from the weights, whatever has been written to those."""
+        q, weights = self.unwhitened_points(), self.gather(self.params())
+        if is_half(dtype := self.parts[0].param.dtype):
+            weights = merged(q * self.own("gains"), weights, dtype)
+        q, gains = follow(weights, q, inputs_dim(self.manifold))
+        self.scatter(self.state("point"), q)
+        self.store_own("gains", gains)
+
+    def gain_gradients(self) -> Tensor:
+        g = within_range(self._raw_gradients(), (-2, -1))
+        return along(g, self.unwhitened_points(), inputs_dim(self.manifold))
 
     def points(self) -> Tensor:
         return self.metric.whiten(self.unwhitened_points())
 
     def unwhitened_gradients(self, rough: torch.dtype | None = None) -> Tensor:
         """Return the gradients by R⁻¹Q, which are GPᴴ."""
-        g = self.gather([dense_gradient(part.param) for part in self.parts])
-        if self.is_kept:
+        g = self._raw_gradients()
+        if self.has_gains or self.radius:
+            g = g * (self.radius or self.own("gains"))
+        elif self.is_kept:
             dtype = rough if rough and self.is_frame and self.metric is EUCLIDEAN else self.dtype
-            factors = self._factors().to(dtype)
+            factors = self.own("factor").to(dtype)
             g = self.manifold.times(g.to(dtype), factors, adjoint=True).to(self.dtype)
         return within_range(g, (-2, -1)) if self.is_frame else g
 
@@ -172,12 +207,14 @@ class WeightMap:
     def store(self, points: Tensor, unless: Tensor | None = None) -> None:
         """Write the points, but for kept weights that `unless` marks."""
         points = self.metric.unwhiten(points)
+        if self.radius:
+            points = points * self.radius
         if self.has_copy:
             self.scatter(self.state("point"), points)
         if not self.is_kept:
-            self.scatter(self.params(), points)
+            self.scatter(self.params(), points * self.own("gains") if self.has_gains else points)
             return
-        factors = self._factors()
+        factors = self.own("factor")
         weights = exact_product(points, factors) if self.is_frame else points * factors
         if unless is not None:
             weights = torch.where(unless, self.gather(self.params()), weights)
@@ -204,8 +241,8 @@ class WeightMap:
     def _last_checksums(self) -> list[Any]:
         return [part.checksum for part in self.parts]
 
-    def _factors(self) -> Tensor:
-        return stacked([part["factor"] for part in self.parts])
+    def _raw_gradients(self) -> Tensor:
+        return self.gather([dense_gradient(part.param) for part in self.parts])
 
     def _views(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         views = [part.view(tensor) for part, tensor in zip(self.parts, tensors, strict=True)]
