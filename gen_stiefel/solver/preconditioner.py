@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from gen_stiefel.solver.loss import Function, like_points
+from gen_stiefel.solver.modes import Modes
 from gen_stiefel.solver.objective import Iterate, Objective
 
 _WORTHWHILE = 30  # the factor in a curvature that pays for a restart, and for finding the modes
@@ -28,18 +29,25 @@ class Preconditioner:
 
     def adapt(self, at: Iterate) -> Iterate | None:
         """Look for modes far softer than was known. If there are any, return where to restart."""
-        objective, positions, has_changed = self._objective, list(at.positions), False
-        if self._function or not any(all_modes := objective.modes(at)):
+        if self._function:
             return None
-        for index, product in enumerate(objective.hessian_products(at)):
-            if not (modes := all_modes[index]):
-                continue
-            softest, known = modes.softest(product), self._softest.get(index)
-            before = 1 if known is None else modes.curvatures(known)
-            if (_WORTHWHILE * modes.curvatures(softest) < before).any():
-                self._softest[index] = softest if known is None else softest.minimum(known)
+        objective, positions = self._objective, list(at.positions)
+        uneven = {
+            index: modes
+            for index, modes in enumerate(objective.modes(at))
+            if modes and self._would_gain(index, modes, softest=at.gradient.new_zeros(()))
+        }
+        products, has_changed = objective.hessian_products(at) if uneven else [], False
+        for index, modes in uneven.items():
+            softest = modes.softest(products[index])
+            if self._would_gain(index, modes, softest):
+                self._softest[index] = softest.minimum(self._softest.get(index, softest))
                 positions[index], has_changed = modes.aligned(), True
         return objective.evaluate(positions) if has_changed else None
+
+    def _would_gain(self, index: int, modes: Modes, softest: Tensor) -> bool:
+        before = modes.curvatures(self._softest[index]) if index in self._softest else 1
+        return bool((_WORTHWHILE * modes.curvatures(softest) < before).any())
 
     def _own(self, at: Iterate) -> Tensor:
         objective = self._objective
