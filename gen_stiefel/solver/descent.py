@@ -18,9 +18,11 @@ class Descent:
     def __init__(
         self, objective: Objective, preconditioner: Preconditioner, memory: int, rtol: float | None
     ) -> None:
-        usual = 1e-8 if objective.eps < 1e-8 else 1e-4
+        # A gradient of `rtol` hides a saddle between two modes that are a few `rtol` apart, so
+        # single precision is taken close to its rounding.
+        usual, settled = (1e-8, 1e-4) if objective.eps < 1e-8 else (1e-6, 1e-2)
         self.rtol = usual if rtol is None else rtol
-        self._settled = math.sqrt(max(self.rtol, usual))  # the longest last move that may converge
+        self._settled = max(math.sqrt(self.rtol), settled)  # the longest last move that converges
         self._objective, self._preconditioner = objective, preconditioner
         self.steps, self._next_review, self._was_nudged = 0, 16, False
         start = objective.start()

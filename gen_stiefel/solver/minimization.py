@@ -45,7 +45,7 @@ def minimize(
             gradient of each moving point, as tensors or arrays. If it is True, `loss` returns
             (value, gradient).
         rtol: stop when the points have settled, and each mode's Riemannian gradient is below this
-            share of its Lagrange multiplier. By default it is 1e-8 in double precision and 1e-4 in
+            share of its Lagrange multiplier. By default it is 1e-8 in double precision and 1e-6 in
             single.
         atol: also stop as soon as the Riemannian gradient's norm is below this.
         max_steps: give up after this many.

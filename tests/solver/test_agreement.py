@@ -99,6 +99,15 @@ def test_eigenproblems(spectrum, kind, dtype):
     assert all(converged) or spectrum not in list(SPECTRA)[:4]
 
 
+def test_the_lower_of_two_close_modes_is_found(dtype):
+    converged = []
+    for rng in map(np.random.default_rng, range(30)):
+        basis = scipy.stats.ortho_group.rvs(8, random_state=rng)
+        a = _rounded(basis * np.r_[1, 2, 2.001, 3:8.0] @ basis.T, dtype)
+        converged.append(_agrees_if_converged(KINDS[0], a, None, 2))
+    assert np.mean(converged) > 0.9
+
+
 @pytest.mark.parametrize("scales", ["even", "graded"])
 @pytest.mark.parametrize(
     "correlations", [(0.9, 0.6, 0.3), (0.9, 0.9, 0.9), (0.9, 1e-2, 1e-4), (0.9, 1e-3, 1e-6)]

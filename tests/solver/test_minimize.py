@@ -32,7 +32,8 @@ def test_a_weighted_trace_on_every_form_of_s(kind, form, dtype):
     x = manifold.random(9, 2, dtype=dtype)
     solution = gs.minimize(_trace(a, weights), x)
     expected = scipy.linalg.eigh(a.to(s.dtype), s, eigvals_only=True)[:2] @ weights.numpy()
-    assert solution.reason == "tolerance"
+    assert solution.converged
+    assert solution.reason == "tolerance" or dtype.to_real() == torch.float32
     assert solution.value == pytest.approx(expected, rel=LIMIT[dtype])
     assert gram_error(x, s) < LIMIT[dtype]
 
@@ -189,8 +190,9 @@ def test_a_gradient_by_hand_takes_the_steps_of_autograd(together, form, dtype):
         value = np.vdot(x.numpy(), gradient(x)).real / 2
         return (value, gradient(x)) if together else value
 
-    solution = gs.minimize(loss, x, gradient=together or gradient)
-    expected = gs.minimize(_trace(a), y, manifold=manifold)
+    rtol = torch.finfo(dtype).eps ** 0.5  # closer to the minimum, rounding parts the two paths
+    solution = gs.minimize(loss, x, gradient=together or gradient, rtol=rtol)
+    expected = gs.minimize(_trace(a), y, manifold=manifold, rtol=rtol)
     assert solution.converged
     assert abs(solution.steps - expected.steps) <= 1
     assert_close(x.detach(), y, atol=LIMIT[dtype] ** 0.5, rtol=0)
