@@ -23,8 +23,8 @@ from gen_stiefel.overlaps.sparse import definite_factors, solve_by
 
 ACCURACY = 1e-7  # of each eigenvalue; a zero mode's is judged against the first that is not one
 # Spare columns keep the wanted ones clear of a cluster. Each attempt has more, and more steps.
-ATTEMPTS = [(10, 14), (20, 40), (40, 150)]
-ROUNDS = 4  # in each attempt
+ATTEMPTS = [(8, 10), (20, 30), (40, 100)]
+ROUNDS = 5  # in each attempt
 
 
 class Pencil:
@@ -40,7 +40,7 @@ class Pencil:
         # The softest row sets the scale, since others may be huge penalties that pin it down.
         self._row_sizes = sizes = np.sort(abs(a).sum(1) / s.diagonal().real)
         self._scale = sizes[sizes > 0].min() if sizes.any() else 1.0
-        shift = -1e-7 * self._scale  # clears the zero modes of a file with eight digits
+        shift = -1e-5 * self._scale  # this clears the zero modes of a file with six digits
         while not self._try_shift(shift):
             shift *= 16
             if not np.isfinite(shift):
