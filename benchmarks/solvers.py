@@ -24,11 +24,13 @@ import gen_stiefel as gs
 from benchmarks import report, solver_problems
 from benchmarks.suites import Case
 from benchmarks.timing import describe_machine
+from gen_stiefel.overlaps.sparse import definite_factors
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # scripts, which import one another
-from eigenproblem import lowest_eigenpairs
+from eigenproblem import ACCURACY, lowest_eigenpairs
 
 GRADIENT_NORM = 1e-8
+MOST_TURNS, BUDGET = 9, 3.0  # a contender sits out once it has had this many seconds
 PEERS = {
     "conjugate gradient": pymanopt.optimizers.ConjugateGradient,
     "trust regions": pymanopt.optimizers.TrustRegions,
@@ -46,14 +48,17 @@ class Result(NamedTuple):
     converged: bool = True
 
 
-def _timed(run: Run, budget: float = 0.5) -> tuple[float, Any]:
-    """Return the median seconds of as many runs as fit the budget, and the last result."""
-    samples: list[float] = []
-    while sum(samples) < budget and len(samples) < 25:
-        start = time.perf_counter()
-        result = run()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples), result
+def _timed(runs: dict[str, Run]) -> dict[str, tuple[float, Any]]:
+    """Let the runs take turns, and return each one's median seconds and last result."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    results = {}
+    for _ in range(MOST_TURNS):
+        for name, run in runs.items():
+            if sum(samples[name]) < BUDGET:
+                start = time.perf_counter()
+                results[name] = run()
+                samples[name].append(time.perf_counter() - start)
+    return {name: (statistics.median(samples[name]), results[name]) for name in runs}
 
 
 def _ours(problem: solver_problems.Smooth, backend: str, by_hand: bool) -> Run:
@@ -111,8 +116,7 @@ def _race(problem: solver_problems.Smooth, limit: float) -> Iterator[Result]:
     for name, solver in PEERS.items():
         for backend in BACKENDS:
             runs[f"{name}, {backend}"] = _peer(problem, manifold, solver, backend, limit)
-    for name, run in runs.items():
-        seconds, (x, steps) = _timed(run)
+    for name, (seconds, (x, steps)) in _timed(runs).items():
         norm = np.linalg.norm(manifold.projection(x, problem.gradient(*problem.data, x)))
         note = f"gradient norm {norm:.1e} after {steps} steps"
         yield Result(name, seconds, note, converged=norm <= 1.01 * GRADIENT_NORM)
@@ -120,14 +124,24 @@ def _race(problem: solver_problems.Smooth, limit: float) -> Iterator[Result]:
 
 def _beside_eigsh(pair: solver_problems.Pair) -> Iterator[Result]:
     a, s, count, shift = pair
-    eigsh = partial(
-        scipy.sparse.linalg.eigsh, a if s is None else a.astype(s.dtype), count, s, sigma=shift
-    )
-    seconds, (values, _) = _timed(partial(lowest_eigenpairs, a, s, count), budget=2)
-    peer_seconds, (expected, _) = _timed(eigsh, budget=2)
-    difference = solver_problems.relative_difference(values.numpy(), np.sort(expected.real))
-    yield Result("recipe", seconds, f"differs from eigsh by {difference:.0e}")
-    yield Result("eigsh, shift-invert", peer_seconds, "")
+    mass = scipy.sparse.eye_array(a.shape[0]) if s is None else s
+    eigsh = partial(scipy.sparse.linalg.eigsh, a.astype(mass.dtype), count, s, sigma=shift)
+
+    def tuned() -> tuple[Any, Any]:
+        """With the recipe's own factorisation, and no more than its accuracy."""
+        solve = definite_factors(a - shift * mass).solve
+        inverse = scipy.sparse.linalg.LinearOperator(a.shape, solve, dtype=mass.dtype)
+        return eigsh(OPinv=inverse, tol=ACCURACY)
+
+    recipe = partial(lowest_eigenpairs, a, s, count)
+    timed = _timed({"recipe": recipe, "eigsh, shift-invert": eigsh, "eigsh, tuned": tuned})
+    values = {name: np.sort(np.asarray(found).real) for name, (_, (found, _)) in timed.items()}
+    for name, (seconds, _) in timed.items():
+        difference = solver_problems.relative_difference(
+            values[name], values["eigsh, shift-invert"]
+        )
+        note = f"differs from eigsh by {difference:.0e}" if difference else ""
+        yield Result(name, seconds, note, converged=difference <= ACCURACY)
 
 
 def _case(name: str, results: list[Result]) -> tuple[Case, dict[str, Any]]:
