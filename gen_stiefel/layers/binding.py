@@ -100,7 +100,9 @@ def _filled_weight(
     manifold = bindings.manifolds[name]
     if not fits(bindings[name], manifold):
         raise lost_weight(manifold)
-    if not (values := values_of(bindings[name].detach())).any():
+    if not (values := values_of(bindings[name].detach())).isfinite().all():
+        raise ValueError(f"{manifold.layer_name!r} has non-finite entries: has it been filled?")
+    if not values.any():
         raise ValueError(
             f"{manifold.layer_name!r} is all zeros, where keeping its Gram matrix would hold it: "
             "exclude it from constrain"

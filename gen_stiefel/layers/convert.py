@@ -119,7 +119,7 @@ def constrain(
         )
         for name, (weight, layouts) in selection.taken.items()
     ]
-    if checkpoint is not None or init in (None, "keep"):
+    if checkpoint is not None or init not in ("random", "identity"):
         manifolds = {plan.weight: plan.manifold for plan in plans}
         restore_overlaps(manifolds, checkpoint, model, keeps_gram=init == "keep")
 

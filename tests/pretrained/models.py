@@ -13,7 +13,8 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def llama():
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+def llama(layers=2):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=layers)
     return transformers.LlamaForCausalLM(config)
