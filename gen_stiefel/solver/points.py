@@ -46,16 +46,19 @@ def moving_points(
         raise ValueError("the points must share one device and one precision")
 
     manifolds = [getattr(x, "manifold", manifold) for x in moving.values()]
-    if manifold is not None and not any(own is manifold for own in manifolds):
+    is_free = [own is None or isinstance(own, Euclidean) for own in manifolds]
+    is_used = any(is_free) if isinstance(manifold, Euclidean) else manifold in manifolds
+    if manifold is not None and not is_used:
         raise ValueError("`manifold` is for points that carry none, and these carry another")
-    has_any = any(own is not None for own in manifolds)
+    # geoopt's wrappers make a plain tensor Euclidean, so that tag alone may stand for a lost one.
+    is_meant = manifold is not None or not all(is_free)
     points = []
     for (name, x), own in zip(moving.items(), manifolds, strict=True):
-        if own is None and not (has_any and isinstance(x, nn.Parameter)):  # as a model's bias is
+        if not is_meant or (own is None and not isinstance(x, nn.Parameter)):  # a bias is free
             raise TypeError(
                 f"{name} carries no manifold: projx, clone, detach and casts return plain tensors. "
                 "Pass manifold=..., or wrap it in geoopt.ManifoldParameter(x, manifold). For "
-                "numbers that are free, the manifold is geoopt.Euclidean()."
+                "numbers that are free, pass manifold=geoopt.Euclidean()."
             )
         points.append(Point(name, x, _space_of(x, name, own, whitens)))
     return points

@@ -73,11 +73,18 @@ def test_a_point_that_lost_its_manifold_is_refused_until_it_is_given_one(x, unta
     def loss(*points):
         return sum((point - target).square().sum() for point in points)
 
-    for points in (y, [x, y], torch.nn.Parameter(y)):
+    for points in (y, [x, y], torch.nn.Parameter(y), geoopt.ManifoldParameter(y)):
         with pytest.raises(TypeError, match=r"carries no manifold.*manifold="):
             gs.minimize(loss, points)
     assert gs.minimize(loss, y, manifold=x.manifold).converged
     np.testing.assert_allclose(y, scipy.linalg.polar(target)[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, torch.nn.Parameter, geoopt.ManifoldParameter])
+def test_numbers_are_free_once_that_is_said(wrap):
+    x = wrap(torch.zeros(3, dtype=DOUBLE))
+    assert gs.minimize(lambda x: (x - 2).square().sum(), x, manifold=FREE).converged
+    assert x.tolist() == pytest.approx([2, 2, 2])
 
 
 def test_the_advice_for_a_point_off_its_manifold_works(x):
