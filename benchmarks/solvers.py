@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import autograd.numpy as anp
 import numpy as np
 import pymanopt
-import scipy.io
 import scipy.sparse.linalg
 import torch
 import tyro
@@ -28,6 +27,7 @@ from gen_stiefel.overlaps.sparse import definite_factors
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # scripts, which import one another
 from eigenproblem import ACCURACY, lowest_eigenpairs
+from matrix_market import read_hermitian
 
 GRADIENT_NORM = 1e-8
 MOST_TURNS, BUDGET = 9, 3.0  # a contender sits out once it has had this many seconds
@@ -171,7 +171,7 @@ def main(
     machine = describe_machine(torch.device("cpu"), ("pymanopt", "scipy"))
     pairs = solver_problems.hard_pairs() | solver_problems.large_pairs()
     if lund:
-        a, s = (scipy.io.mmread(lund / f"lund_{name}.mtx").tocsc() for name in "ab")
+        a, s = (read_hermitian(lund / f"lund_{name}.mtx").tocsc() for name in "ab")
         pairs["LUND"] = solver_problems.Pair(a, s, 5)
     suites = {
         "minimize": {p.name: _race(p, limit) for p in solver_problems.smooth_problems()},
