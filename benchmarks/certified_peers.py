@@ -6,8 +6,10 @@
 The peers come with the extra `peers`.
 """
 
+import copy
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -23,11 +25,20 @@ from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.settings import Settings
 from recipes import certified
 
-CPU = torch.device("cpu")
 BIAS_LR = 3e-3
 RADIUS = certified.Certification.radius
 # Library, optimizer, rate and temperature: the best of each library on validation images.
 TUNED = ("ours,muon,0.06,0.25",)
+TIMED = {
+    "plain,adam": 1e-3,
+    "ours,muon": 0.06,
+    "torchlip,adam": 3e-3,
+    "orthogonium-default,adam": 3e-3,
+    "orthogonium-qr,adam": 3e-3,
+    "orthogonium-cholesky,adam": 3e-3,
+}
+# deel-torchlip iterates for longer once its weights have left their orthogonal start.
+SETTLING_STEPS = 10
 
 
 def layers(library: str) -> tuple[Callable[..., nn.Module], Callable[..., nn.Module]]:
@@ -71,75 +82,97 @@ class StackMuon(torch.optim.Muon):
         super().step()
 
 
-def optimizers(model: nn.Module, library: str, rule: str, lr: float) -> list[torch.optim.Optimizer]:
+def optimizers(
+    model: nn.Module, library: str, rule: str, lr: float, **options: bool
+) -> list[torch.optim.Optimizer]:
     params = [param for param in model.parameters() if param.requires_grad]
     if library == "ours":
         kind = {"muon": gs.optim.CayleyMuon, "adam": gs.optim.CayleyAdam}[rule]
-        return [kind(params, lr, euclidean_lr=BIAS_LR)]
+        return [kind(params, lr, euclidean_lr=BIAS_LR, **options)]
     weights, biases = ([p for p in params if (p.dim() > 1) == side] for side in (True, False))
-    first = StackMuon(weights, lr) if rule == "muon" else torch.optim.Adam(weights, lr, fused=True)
-    return [first, torch.optim.Adam(biases, BIAS_LR, fused=True)]
+    adam = partial(torch.optim.Adam, fused=True, **options)
+    return [{"muon": StackMuon, "adam": adam}[rule](weights, lr), adam(biases, BIAS_LR)]
 
 
 def steps(
-    channels: tuple[int, ...] = (128, 256, 512), device: str = "cpu", settle: int = 30
+    channels: tuple[int, ...] = (128, 256, 512),
+    depth: int = 1,
+    device: str = "cpu",
+    graphs: bool = False,
+    turns: int = 5,
 ) -> None:
     """Print what each layer adds to the training step of a plain 3×3 convolution.
 
-    That does not depend on the batch, so the batch is tiny. Each contender first takes `settle`
-    steps, since deel-torchlip iterates for longer once its weights have left their start.
+    That does not depend on the batch, so the batch is tiny.
+
+    Args:
+        depth: the layers that train together. Each figure is one layer's share.
+        graphs: replay each step as a CUDA graph, and leave out those that read a value.
     """
     target = torch.device(device)
     print(describe_machine(target, ("orthogonium", "deel-torchlip")))
-    rules = [("plain", "adam", 1e-3), ("ours", "muon", 0.06), ("ours", "adam", 0.1)]
-    peers = "torchlip", "orthogonium-default", "orthogonium-qr", "orthogonium-cholesky"
-    rules += [(peer, "adam", 3e-3) for peer in peers]
+    names = ("plain,adam", "ours,muon", "orthogonium-default,adam") if graphs else TIMED
     for width in channels:
-        contenders = {
-            f"{library}, {rule}": _training(width, library, rule, lr, target, settle)
-            for library, rule, lr in rules
-        }
-        measured = measure(contenders, target, turns=7)
-        plain = measured.pop("plain, adam")["seconds"]
-        print(f"{width} channels: the plain step takes {1e3 * plain:.1f} ms")
-        for name, own in measured.items():
-            print(f"  {name:<28} adds {1e3 * (own['seconds'] - plain):7.1f} ms", flush=True)
+        contenders = {name: _training(name, width, depth, target, graphs) for name in names}
+        measured = measure(contenders, target, turns)
+        times = {name: 1e3 * own["seconds"] / depth for name, own in measured.items()}
+        plain = times.pop("plain,adam")
+        print(f"{width} channels, {depth} deep: a plain layer takes {plain:.2f} ms")
+        for name, own in times.items():
+            print(f"  {name:<28} adds {own - plain:7.2f} ms", flush=True)
 
 
-def _training(
-    width: int, library: str, rule: str, lr: float, device: torch.device, settle: int
-) -> Contender:
-    layer = layers(library)[0](width, width, 3, padding=1).to(device)
-    steppers = optimizers(layer, library, rule, lr)
+def _training(name: str, width: int, depth: int, device: torch.device, graph: bool) -> Contender:
+    library, rule = name.split(",")
+    layer = layers(library)[0](width, width, 3, padding=1)
+    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(depth))).to(device)
+    steppers = optimizers(model, library, rule, TIMED[name], capturable=graph)
 
     def step() -> None:
         x, pull = torch.randn(2, 4, width, 4, 4, device=device)
-        layer.zero_grad()
-        layer(x).backward(pull)
+        model.zero_grad()
+        model(x).backward(pull)
         for optimizer in steppers:
             optimizer.step()
 
-    for _ in range(settle if library == "torchlip" else 0):
+    for _ in range(SETTLING_STEPS if library == "torchlip" else 0):
         step()
-    return Contender(step)
+    return Contender(_captured(step) if graph else step)
+
+
+def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return lambda _owner_of_the_graphs_tensors=step: graph.replay()
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int = certified.Certification.width
+    depth: int = certified.Certification.depth
+    batch_size: int = certified.Certification.batch_size
 
 
 class Run:
-    """One training, whose rates fall linearly to nothing over `seconds` of its own CPU time."""
+    """One training of the recipe's network. `name` is library,optimizer,rate,temperature."""
 
-    def __init__(self, name: str, batches: Batches, seconds: float, seed: int) -> None:
+    def __init__(self, name: str, batches: Batches, size: Size, seed: int) -> None:
         library, rule, lr, temperature = name.split(",")
-        self.name, self.temperature, self.spent, self.steps = name, float(temperature), 0.0, 0
+        self.name, self.temperature = name, float(temperature)
+        self.steps, self.seconds, self.progress = 0, 0.0, 0.0
         *_, side, channels = batches.train.images.shape
+        self.shape = channels, side, len(batches.data.classes), size.width, size.depth
         torch.manual_seed(seed)
-        convolution, linear = layers(library)
-        self.model = certified.network(
-            channels, side, len(batches.data.classes), convolution=convolution, linear=linear
-        )
+        self.model = certified.network(*self.shape, *layers(library)).to(batches.world.device)
         self.optimizers = optimizers(self.model, library, rule, float(lr))
         self.schedulers = [
-            torch.optim.lr_scheduler.LambdaLR(o, lambda _: max(0, 1 - self.spent / seconds))
-            for o in self.optimizers
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1 - self.progress)
+            for optimizer in self.optimizers
         ]
         self.stream: Iterator[tuple[torch.Tensor, torch.Tensor]] = (
             batch for epoch in count(1000 * seed) for batch in batches.training(epoch)
@@ -147,46 +180,64 @@ class Run:
 
     def step(self) -> None:
         images, labels = next(self.stream)
-        start = time.process_time()
         self.model.zero_grad()
         certified.margin_loss(self.model(images), labels, RADIUS, self.temperature).backward()
         for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
             optimizer.step()
             scheduler.step()
-        self.spent += time.process_time() - start
         self.steps += 1
+
+    @torch.no_grad()
+    def plain(self) -> nn.Module:
+        """Return the network in plain layers, which is how every library's is certified."""
+        plain = certified.network(*self.shape, nn.Conv2d, nn.Linear)
+        for layer, trained in zip(plain, self.model.eval(), strict=True):
+            for name, param in layer.named_parameters():
+                param.copy_(getattr(trained, name))
+        return plain
+
+
+def take_turn(run: Run, device: torch.device, budget: float) -> None:
+    """Step for a hundredth of the budget. A CPU counts its own time, and a GPU the clock's."""
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    start = clock()
+    while clock() - start < budget / 100:
+        run.step()
+    torch.get_device_module(device).synchronize()
+    run.seconds += clock() - start
+    run.progress = min(1, run.seconds / budget)
 
 
 def accuracy(
     data: Path,
     /,
     runs: tuple[str, ...] = TUNED,
+    size: tyro.conf.OmitArgPrefixes[Size] = Size(),  # noqa: B008
     seconds: float = 40,
     seeds: tuple[int, ...] = (0,),
     validate: bool = False,
+    device: str = "cpu",
 ) -> None:
-    """Train the recipe's network with each library's layers, for equal time on one CPU thread.
+    """Train the recipe's network with each library's layers, for equal time.
 
     Args:
         runs: each is library,optimizer,rate,temperature.
+        seconds: of one CPU thread, or of the GPU. The rates fall linearly to 0 over them.
         validate: score on a tenth of the training images, as for tuning, and not on the test set.
     """
     torch.set_num_threads(1)
-    settings = Settings(str(data)).resolved()
+    target = torch.device(device)
+    settings = Settings(str(data), batch_size=size.batch_size).resolved()
     images = settings.images()
     images = images.select(None, len(images.train) // 10 if validate else None)
-    batches = certified.centred(images, settings, World(CPU))
+    batches = certified.centred(images, settings, World(target))
     for seed in seeds:
-        field = [Run(name, batches, seconds, seed) for name in runs]
+        field = [Run(name, batches, size, seed) for name in runs]
         # They take turns, so that whatever slows the machine slows them all.
-        while (last := min(field, key=lambda run: run.spent)).spent < seconds:
-            last.step()
+        while (last := min(field, key=lambda run: run.seconds)).progress < 1:
+            take_turn(last, target, seconds)
         for run in field:
-            if not all(param.isfinite().all() for param in run.model.parameters()):
-                print(f"{run.name:<40} seed {seed}: diverged")
-                continue
-            with torch.nn.utils.parametrize.cached():
-                radii, bound = certified.certify(run.model, batches)
+            radii, bound = certified.certify(run.plain().to(target), batches)
             clean, proven = (certified.share_above(radii, radius) for radius in (0, RADIUS))
             print(
                 f"{run.name:<40} seed {seed}: {run.steps:4} steps, bound {bound:.4f}, "
