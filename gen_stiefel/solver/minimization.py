@@ -98,6 +98,7 @@ def minimize(
                 reason = "callback"
             if show:
                 show(descent.solution(reason))
+        objective.require_fixed_overlaps()
         solution = descent.solution(reason)
     if reason in ("stalled", "max_steps"):
         warnings.warn(f"minimize did not converge: {solution}", RuntimeWarning, stacklevel=3)

@@ -46,6 +46,7 @@ class Objective:
     def start(self) -> Iterate:
         positions = [s.retract(s.vector_in(x.detach().clone())) for _, x, s in self.loss.points]
         start = self.evaluate(positions)
+        self.require_fixed_overlaps()
         if not math.isfinite(start.value):
             raise ValueError(f"the loss is not finite at the starting points: it is {start.value}")
         if not start.gradient.isfinite().all():
@@ -134,6 +135,14 @@ class Objective:
                 part = torch.complex(part[::2], part[1::2])
             parts.append((space, position, part.view_as(x)))
         return parts
+
+    def require_fixed_overlaps(self) -> None:
+        for name, x, space in self.loss.points:
+            if space.has_changed(x):
+                raise ValueError(
+                    f"the S of {name} changed while minimize ran, and it must stay fixed. If a "
+                    "layer keeps a running S, call eval() first."
+                )
 
     def _require_dependence(self, at: Iterate) -> None:
         """Refuse a loss that is flat both here and far away, such as 0·x."""

@@ -9,6 +9,7 @@ from gen_stiefel._geoopt import Euclidean, Manifold
 from gen_stiefel.backend.precision import is_double, require_precision
 from gen_stiefel.manifolds.sphere import Sphere
 from gen_stiefel.manifolds.stiefel import FrameManifold
+from gen_stiefel.manifolds.weights import WeightManifold
 from gen_stiefel.solver.spaces import FlatSpace, FrameSpace
 
 
@@ -46,12 +47,13 @@ def moving_points(
         raise ValueError("the points must share one device and one precision")
 
     manifolds = [getattr(x, "manifold", manifold) for x in moving.values()]
-    is_free = [own is None or isinstance(own, Euclidean) for own in manifolds]
-    is_used = any(is_free) if isinstance(manifold, Euclidean) else manifold in manifolds
+    is_used = manifold in manifolds or (_is_free(manifold) and any(map(_is_free, manifolds)))
     if manifold is not None and not is_used:
         raise ValueError("`manifold` is for points that carry none, and these carry another")
     # geoopt's wrappers make a plain tensor Euclidean, so that tag alone may stand for a lost one.
-    is_meant = manifold is not None or not all(is_free)
+    is_meant = manifold is not None or not all(
+        _is_free(getattr(x, "manifold", None)) for x in tensors
+    )
     points = []
     for (name, x), own in zip(moving.items(), manifolds, strict=True):
         if not is_meant or (own is None and not isinstance(x, nn.Parameter)):  # a bias is free
@@ -64,9 +66,18 @@ def moving_points(
     return points
 
 
+def _is_free(manifold: Manifold | None) -> bool:
+    return manifold is None or isinstance(manifold, Euclidean)
+
+
 def _space_of(x: Tensor, name: str, manifold: Manifold | None, whitens: bool) -> FlatSpace:
-    if manifold is None or isinstance(manifold, Euclidean):
+    if _is_free(manifold):
         return FlatSpace()
+    if isinstance(manifold, WeightManifold) and (extra := _more_than_a_point(manifold)):
+        raise TypeError(
+            f"{name} is the weight of {manifold.layer_name!r}, with {extra}, which minimize cannot "
+            "move. Freeze it, or use an optimizer from gen_stiefel.optim."
+        )
     if not isinstance(manifold, FrameManifold | Sphere):
         raise TypeError(f"{name} is on {manifold}, and minimize takes only gen_stiefel's manifolds")
     error = manifold.constraint_error(x).max().item()
@@ -77,3 +88,11 @@ def _space_of(x: Tensor, name: str, manifold: Manifold | None, whitens: bool) ->
             "first, with x.data = manifold.projx(x)."
         )
     return FrameSpace(manifold, x, whitens)
+
+
+def _more_than_a_point(manifold: WeightManifold) -> str | None:
+    if len(manifold.parts) > 1:
+        return "unequal blocks"
+    if manifold.keeps_gram:
+        return 'a kept Gram matrix (init="keep")'
+    return str(manifold.scale) if manifold.scale else None

@@ -37,6 +37,10 @@ class FlatSpace:
 
     vector_out = covector_in = covector_out = vector_in
 
+    def has_changed(self, point: Tensor) -> bool:
+        """Whether the point's S is no longer the one that this space was made with."""
+        return False
+
     def retract(self, y: Tensor) -> Position:
         """Return the feasible point that stands for y = x + u, with a tangent u."""
         return Position(y, y, y, y)
@@ -63,10 +67,11 @@ class FrameSpace(FlatSpace):
     def __init__(self, manifold: FrameManifold | Sphere, point: Tensor, whitens: bool) -> None:
         self._manifold, points = manifold, manifold.to_points(point)
         self._users_shape = points.shape
+        self._first_metric = metric = self._present_metric(point)
         if isinstance(manifold, Sphere):
-            metric, self.subspace, points = EUCLIDEAN, True, points.unsqueeze(-1)
+            self.subspace, points = True, points.unsqueeze(-1)
         else:
-            metric, self.subspace = manifold.overlap.metric(points), manifold.subspace
+            self.subspace = manifold.subspace
         self._shape = points.shape if points.dim() == 2 else points.flatten(0, -3).shape
         self._is_everything = self.subspace and self._shape[-2] == self._shape[-1]
         self._add_product = torch.addmm if points.dim() == 2 else torch.baddbmm
@@ -89,6 +94,9 @@ class FrameSpace(FlatSpace):
     def unwhitened(self, g: Tensor) -> Tensor:
         """Return a covector with the user's rows, in the solver's shape."""
         return self._factor.apply(self._factor.unwhiten(g))
+
+    def has_changed(self, point: Tensor) -> bool:
+        return self._present_metric(point) is not self._first_metric
 
     def retract(self, y: Tensor) -> Position:
         # Cholesky QR takes the fewest products, and gathers no error. A short tangent step has a
@@ -113,6 +121,11 @@ class FrameSpace(FlatSpace):
         if self.metric is EUCLIDEAN and u.dim() == 2:
             return norm(u)
         return float(self.metric.inner(u, u).abs().max().sqrt())
+
+    def _present_metric(self, point: Tensor) -> Metric:
+        if isinstance(self._manifold, Sphere):
+            return EUCLIDEAN
+        return self._manifold.overlap.metric(point)
 
     def _project(self, u: Tensor, normals: Tensor, along: Tensor, scale: float) -> Tensor:
         if self._is_everything:

@@ -87,6 +87,59 @@ def test_numbers_are_free_once_that_is_said(wrap):
     assert x.tolist() == pytest.approx([2, 2, 2])
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"init": "keep"}, "kept Gram matrix"),
+        ({"radius": 0.3}, "radius 0.3"),
+        ({"gains": True, "radius": 1.0}, "gains"),
+        ({"weights": "weight", "view": gs.View(blocks=(3, 1))}, "unequal blocks"),
+    ],
+)
+def test_a_weight_that_is_more_than_a_point_is_refused_unless_frozen(options, cause):
+    layer = torch.nn.Linear(6, 4, dtype=DOUBLE)
+    gs.constrain(layer, **options)
+    inputs = torch.randn(6, dtype=DOUBLE)
+
+    def loss(*_):
+        return layer(inputs).square().sum()
+
+    with pytest.raises(TypeError, match=f"{cause}.*Freeze it"):
+        gs.minimize(loss, layer.parameters())
+    layer.weight.requires_grad_(False)
+    assert gs.minimize(loss, layer.parameters()).converged
+    torch.testing.assert_close(layer.bias, -layer.weight @ inputs)
+
+
+def test_an_s_that_changes_on_the_way_is_refused():
+    x = gs.GeneralizedStiefel(spd(6)).random(6, 2)
+    with pytest.raises(ValueError, match="the S of the point changed"):
+        gs.minimize(_corner, x, callback=lambda _: setattr(x.manifold, "S", spd(6)))
+
+
+def test_an_s_cannot_be_among_the_points():
+    s = torch.ones(6, dtype=DOUBLE, requires_grad=True)
+    x = gs.GeneralizedStiefel(s).random(6, 2)
+    with pytest.raises(ValueError, match=r"the S of points\[0\] changed"):
+        gs.minimize(lambda x, s: _corner(x) + (s - 2).square().sum(), [x, s], manifold=FREE)
+
+
+def test_a_running_s_is_refused_at_once_and_its_advice_works():
+    layer, calls = gs.nn.WhiteningLinear(5, 2, dtype=DOUBLE), []
+    inputs = torch.randn(40, 5, dtype=DOUBLE)
+
+    def loss(_):
+        calls.append(None)
+        return (layer(inputs) - inputs[:, :2]).square().sum()
+
+    with pytest.raises(ValueError, match=r"call eval\(\) first"):
+        gs.minimize(loss, layer.weight)
+    assert len(calls) == 1
+    layer.eval()
+    assert gs.minimize(loss, layer.weight).converged
+    assert gs.constraint_error(layer) < 1e-12
+
+
 def test_the_advice_for_a_point_off_its_manifold_works(x):
     x.mul_(2)
     with pytest.raises(ValueError, match=r"x\.data = manifold\.projx\(x\)"):
