@@ -212,7 +212,7 @@ def accuracy(
     data: Path,
     /,
     runs: tuple[str, ...] = TUNED,
-    size: tyro.conf.OmitArgPrefixes[Size] = Size(),  # noqa: B008
+    size: tyro.conf.OmitArgPrefixes[Size] = Size(),
     seconds: float = 40,
     seeds: tuple[int, ...] = (0,),
     validate: bool = False,

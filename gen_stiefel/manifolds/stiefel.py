@@ -34,6 +34,7 @@ class FrameManifold(WeightManifold):
     is_frame = True
     equation = "XᵀSX = I"
     subspace: bool
+    was_given_new_s = False  # which may leave its points far away, through no fault
     _owes_gradient = False  # to an S that was assigned, and that no method has yet used
 
     def __init__(
@@ -64,7 +65,7 @@ class FrameManifold(WeightManifold):
             replacement = self._replacement(value)
             if self._owes_gradient:
                 warnings.warn(_UNUSED_GRADIENT, RuntimeWarning, stacklevel=2)
-            self._owes_gradient = replacement.requires_grad
+            self._owes_gradient, self.was_given_new_s = replacement.requires_grad, True
             name, value = "overlap", replacement
         super().__setattr__(name, value)
 
