@@ -7,7 +7,7 @@ the layer's `_parameters` puts on whichever parameter takes the name.
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,15 +20,6 @@ from gen_stiefel.manifolds.weights import WeightManifold
 
 _RECORD = "_constraints"
 _LOST_HOOK = -1  # an id that torch never gives out
-
-
-class Constrained(NamedTuple):
-    """A weight that `constrain` took."""
-
-    name: str  # of its layer, or of the parameter itself if that is not called "weight"
-    layer: nn.Module
-    weight: Any
-    manifold: Any
 
 
 class _Bindings(TaggedParameters):
@@ -97,9 +88,7 @@ def _filled_weight(
 ) -> Tensor | None:
     if (bindings := source()) is None or bindings[name].is_meta:
         return None
-    manifold = bindings.manifolds[name]
-    if not fits(bindings[name], manifold):
-        raise lost_weight(manifold)
+    require_fit(bindings[name], manifold := bindings.manifolds[name])
     if not (values := values_of(bindings[name].detach())).isfinite().all():
         raise ValueError(f"{manifold.layer_name!r} has non-finite entries: has it been filled?")
     if not values.any():
@@ -156,20 +145,18 @@ def manifolds_of(layer: nn.Module) -> dict[str, WeightManifold]:
     return record
 
 
-def constrained_weights(model: nn.Module, sound_only: bool = True) -> Iterator[Constrained]:
-    """Yield each weight in the layers' records, once, or say what has become of it."""
-    seen: dict[Tensor, WeightManifold] = {}
+def constrained_weights(model: nn.Module) -> Iterator[tuple[str, Any, WeightManifold]]:
+    """Yield each recorded weight once, under its layer's name if its own is "weight"."""
+    seen: dict[Any, WeightManifold] = {}
     for path, layer in model.named_modules():
         for name, manifold in manifolds_of(layer).items():
-            weight = layer._parameters.get(name)
-            if weight is None or (sound_only and not fits(weight, manifold)):
-                raise lost_weight(manifold)
+            require_fit(weight := layer._parameters.get(name), manifold)
             if weight not in seen:
                 seen[weight] = manifold
                 if isinstance(weight, nn.Parameter):
                     _tag(weight, manifold)
                 label = path if name == "weight" else f"{path}.{name}".removeprefix(".")
-                yield Constrained(label, layer, weight, manifold)
+                yield label, weight, manifold
             elif seen[weight] is not manifold:
                 raise RuntimeError(
                     f"{seen[weight].layer_name!r} and {manifold.layer_name!r} were tied after each "
@@ -177,13 +164,14 @@ def constrained_weights(model: nn.Module, sound_only: bool = True) -> Iterator[C
                 )
 
 
-def manifold_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yield every parameter on one of our manifolds, whether `constrain` or the user made it."""
-    for _ in constrained_weights(model):
-        pass
-    for name, param in model.named_parameters():
-        if isinstance(getattr(param, "manifold", None), WeightManifold):
-            yield name, param
+def manifold_parameters(model: nn.Module) -> list[tuple[str, Any]]:
+    """Return every parameter on one of our manifolds, whether `constrain` or the user made it."""
+    list(constrained_weights(model))  # restores their tags, or says what was lost
+    return [(name, param) for name, param in model.named_parameters() if is_constrained(param)]
+
+
+def is_constrained(param: Tensor) -> bool:
+    return isinstance(getattr(param, "manifold", None), WeightManifold)
 
 
 def values_of(weight: Tensor) -> Tensor:
@@ -204,16 +192,14 @@ def require_values(name: str, weight: Tensor) -> Tensor:
     return values_of(weight)
 
 
-def fits(weight: Tensor, manifold: WeightManifold) -> bool:
-    return manifold.layout is None or weight.shape[-manifold.ndim :] == manifold.layout.shape
-
-
-def lost_weight(manifold: WeightManifold) -> RuntimeError:
-    return RuntimeError(
-        f"the weight of constrained layer {manifold.layer_name!r} has been flattened, resized or "
-        "reparametrized, so its constraint cannot be kept. In place of FSDP or DeepSpeed, use "
-        "FSDP2 (fully_shard). To prune or reparametrize, call gen_stiefel.release first."
-    )
+def require_fit(weight: Tensor | None, manifold: WeightManifold) -> None:
+    layout = manifold.layout
+    if weight is None or (layout and weight.shape[-manifold.ndim :] != layout.shape):
+        raise RuntimeError(
+            f"the weight of constrained layer {manifold.layer_name!r} has been flattened, resized "
+            "or reparametrized, so its constraint cannot be kept. In place of FSDP or DeepSpeed, "
+            "use FSDP2 (fully_shard). To prune or reparametrize, call gen_stiefel.release first."
+        )
 
 
 def _tag(param: Any, manifold: Any) -> None:
@@ -228,10 +214,8 @@ def _tag(param: Any, manifold: Any) -> None:
 
 
 def _refuse_to_train(layer: nn.Module, inputs: Any) -> None:
-    if torch.is_grad_enabled():
-        raise lost_weight(
-            next(m for n, m in manifolds_of(layer).items() if n not in layer._parameters)
-        )
+    for name, manifold in manifolds_of(layer).items() if torch.is_grad_enabled() else ():
+        require_fit(layer._parameters.get(name), manifold)
 
 
 @torch.no_grad()

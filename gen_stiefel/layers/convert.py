@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -89,8 +88,7 @@ def constrain(
           1  n = 144, p = 32, one matrix, Gram matrix kept
           0  skipped: needs n >= p, but has n = 9 inputs for p = 16 filters
     """
-    _check_arguments(model, manifold, overlap, init)
-    _check_scale(radius, gains, init)
+    _check_arguments(model, manifold, overlap, init, radius, gains)
     if weights is None and view is not None:
         raise ValueError("a view needs weights, to choose the parameters that it reads")
     if weights is not None and include is not None:
@@ -109,15 +107,8 @@ def constrain(
     overlaps = _overlaps(form, parts)
     scale = Gains() if gains else None if radius in (None, 1) else Radius(radius)
     plans = [
-        _Plan(
-            name,
-            weight,
-            layouts,
-            _manifold(manifold, name, weight, layouts, overlaps),
-            scale,
-            radius,
-        )
-        for name, (weight, layouts) in selection.taken.items()
+        _Plan(name, w, layouts, _manifold(manifold, name, w, layouts, overlaps), scale, radius)
+        for name, (w, layouts) in selection.taken.items()
     ]
     if checkpoint is not None or init not in ("random", "identity"):
         manifolds = {plan.weight: plan.manifold for plan in plans}
@@ -125,7 +116,11 @@ def constrain(
 
     # All that can be refused comes first. Then the weights move one by one, to spare memory.
     for plan in _with_progress(plans, "Checking weights"):
-        plan.check(init)
+        try:
+            plan.check(init)
+        except (TypeError, ValueError) as error:
+            name = plan.manifold.layer_name
+            raise type(error)(f"cannot constrain layer {name!r}: {error}") from None
     moving = {plan.weight: plan.layouts for plan in plans if plan.must_move}
     if init is None and looks_trained(moving, model):
         raise ValueError(
@@ -167,10 +162,6 @@ class _Plan:
     moved: float = 0.0
 
     def check(self, init: Init | None) -> None:
-        with _naming(self.manifold):
-            self._check(init)
-
-    def _check(self, init: Init | None) -> None:
         param, manifold = self.weight.param, self.manifold
         if fault := manifold.check_point(param, explain=True)[1]:
             raise ValueError(fault)
@@ -225,9 +216,8 @@ class _Plan:
             if self.scale:
                 point = point * (self._size(values) if self.radius is None else self.radius)
             point = point.detach().to(param.dtype)
-            self.moved = (
-                float((point - values).norm() / values.norm()) if point.ne(values).any() else 0.0
-            )
+            if distance := (point - values).norm():
+                self.moved = float(distance / values.norm())
             write_(param, point)
         for _, part in manifold.parts:
             part.scale = self.scale
@@ -245,7 +235,9 @@ def _with_progress(plans: Sequence[_Plan], description: str) -> Iterable[_Plan]:
     return track(plans, description, console=Console(stderr=True))
 
 
-def _check_arguments(model: nn.Module, manifold: str, overlap: Any, init: str | None) -> None:
+def _check_arguments(
+    model: nn.Module, manifold: str, overlap: Any, init: Any, radius: float | None, gains: bool
+) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"constrain takes an nn.Module, not {type(model).__name__}")
     choices = [("manifold", manifold, get_args(ManifoldName))]
@@ -259,14 +251,9 @@ def _check_arguments(model: nn.Module, manifold: str, overlap: Any, init: str | 
     is_identity = overlap is None or (isinstance(overlap, str) and overlap == "identity")
     if manifold != "stiefel" and not is_identity:
         raise ValueError(f"an overlap needs manifold='stiefel', not {manifold!r}")
-
-
-def _check_scale(radius: float | None, gains: bool, init: str | None) -> None:
-    if radius is None:
-        return
-    if not (0 < radius < math.inf or (gains and radius == 0)):
+    if radius is not None and not (0 < radius < math.inf or (gains and radius == 0)):
         raise ValueError(f"radius must be positive and finite, or 0 with gains, not {radius!r}")
-    if init == "keep":
+    if radius is not None and init == "keep":
         raise ValueError('init="keep" leaves each weight its own scale, so it takes no radius')
 
 
@@ -294,14 +281,6 @@ def _manifold(
     for one in (manifold, *(part for _, part in parts)):
         one.layer_name = name or type(weight.holders[0].layer).__name__
     return manifold
-
-
-@contextmanager
-def _naming(manifold: Any) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot constrain layer {manifold.layer_name!r}: {error}") from None
 
 
 @torch.no_grad()

@@ -1,19 +1,15 @@
 """Stopping any optimizer that would train a constrained weight as if it were not.
 
 One global hook notes the points that a step has left off their manifolds. The other refuses the
-next step if nothing has brought them back. Our own optimizers need neither, but no optimizer may
-start on weights that have been flattened.
+next step if nothing has brought them back. Our own optimizers need neither.
 """
 
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -21,8 +17,8 @@ from torch.optim.optimizer import (
 )
 
 from gen_stiefel.backend.precision import is_double
-from gen_stiefel.layers.binding import constrained_weights, fits, lost_weight, take_grams, values_of
-from gen_stiefel.manifolds.weights import WeightManifold
+from gen_stiefel.layers.binding import is_constrained, take_grams, values_of
+from gen_stiefel.layers.first_step import check_first_step, params_of
 from gen_stiefel.optim.optimizer import ManifoldOptimizer
 from gen_stiefel.optim.search import is_overlap_group
 from gen_stiefel.overlaps.stored import is_part_of_overlap
@@ -36,45 +32,17 @@ class _Watch:
     """What is known of an optimizer that holds points, and is not one of ours."""
 
     steps: int = 0
-    had_gradient: dict[Tensor, bool] = field(default_factory=dict)  # some optimizers free them
-    strays: list[Tensor] = field(default_factory=list)
+    had_gradient: dict[Any, bool] = field(default_factory=dict)  # some optimizers free them
+    strays: dict[Any, float] = field(default_factory=dict)
 
 
 _WATCHES: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
-_STARTED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def install() -> None:
-    register_optimizer_step_pre_hook(_before_first_step)
+    register_optimizer_step_pre_hook(check_first_step)
     register_optimizer_step_pre_hook(_as_hook(_before_step))
     register_optimizer_step_post_hook(_as_hook(_after_step))
-
-
-def _before_first_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in _STARTED:
-        return
-    params = {param for group in optimizer.param_groups for param in group["params"]}
-    if (engine := _calling_deepspeed_engine()) is not None:
-        for _, _, weight, manifold in constrained_weights(engine.module, sound_only=False):
-            if weight.requires_grad and weight not in params:
-                raise RuntimeError(
-                    f"DeepSpeed steps a flat copy of constrained layer {manifold.layer_name!r}, on "
-                    "which no constraint can be kept. Shard with FSDP2 (fully_shard) instead, or "
-                    "call gen_stiefel.release first."
-                )
-    for param in params:
-        manifold = getattr(param, "manifold", None)
-        if isinstance(manifold, WeightManifold) and not fits(param, manifold):
-            raise lost_weight(manifold)
-    _STARTED.add(optimizer)
-
-
-def _calling_deepspeed_engine() -> Any:
-    """The optimizer that DeepSpeed steps holds nothing that leads back to the model."""
-    if engine_type := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        return next((caller for caller in callers if isinstance(caller, engine_type)), None)
-    return None
 
 
 def _as_hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
@@ -84,8 +52,7 @@ def _as_hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not isinstance(optimizer, ManifoldOptimizer) and any(
             hasattr(param, "manifold") or hasattr(param, "is_part_of_overlap")
-            for group in optimizer.param_groups
-            for param in group["params"]
+            for param in params_of(optimizer)
         ):
             outside_the_graph(optimizer)
 
@@ -94,23 +61,19 @@ def _as_hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
 
 def _before_step(optimizer: Optimizer) -> None:
     watch, name = _WATCHES.setdefault(optimizer, _Watch()), type(optimizer).__name__
-    watch.had_gradient = {}
     for group in optimizer.param_groups:
-        for param in group["params"]:
-            if isinstance(getattr(param, "manifold", None), WeightManifold):
-                take_grams(param.manifold)
-                watch.had_gradient[param] = param.grad is not None
-            elif is_part_of_overlap(param):
-                param.grad, param.requires_grad = None, False
-                if is_overlap_group(group) and group["lr"] != 0:
-                    raise TypeError(
-                        f"{name} cannot learn an overlap, which needs each kernel and its factors "
-                        "in one optimizer from gen_stiefel.optim. Leave out overlap_lr to keep S "
-                        "fixed."
-                    )
-    errors = _excess_errors(point for point in watch.strays if point in watch.had_gradient)
-    watch.strays = list(errors)
-    for point, error in errors.items():
+        for factor in filter(is_part_of_overlap, group["params"]):
+            factor.grad, factor.requires_grad = None, False
+            if is_overlap_group(group) and group["lr"] != 0:
+                raise TypeError(
+                    f"{name} cannot learn an overlap, which needs each kernel and its factors in "
+                    "one optimizer from gen_stiefel.optim. Leave out overlap_lr to keep S fixed."
+                )
+    watch.had_gradient = {p: p.grad is not None for p in params_of(optimizer) if is_constrained(p)}
+    for point in watch.had_gradient:
+        take_grams(point.manifold)
+    watch.strays = _excess_errors(filter(is_constrained, watch.strays))
+    for point, error in watch.strays.items():
         layer = point.manifold.layer_name
         raise TypeError(
             f"{name} moved {repr(layer) if layer else 'a parameter'} off its manifold, by "
@@ -124,7 +87,7 @@ def _after_step(optimizer: Optimizer) -> None:
     watch.steps += 1
     if watch.steps < _PERIOD or watch.steps % _PERIOD == 0:
         moved = (p for p, had in watch.had_gradient.items() if had or p.grad is not None)
-        watch.strays = list(_excess_errors(moved))
+        watch.strays = _excess_errors(moved)
 
 
 @torch.no_grad()

@@ -13,11 +13,11 @@ _SAMPLE = 16
 
 
 def not_hidden(
-    model: nn.Module, matrices: Sequence[Weight], *, is_stiefel: bool, keeps_gram: bool
+    model: nn.Module, matrices: Sequence[Weight], init: str | None, *, is_stiefel: bool
 ) -> dict[Weight, str]:
     """Return every other weight, with what it is."""
     heads = set(_head_parameters(model))
-    fresh = _fresh_head(model, matrices) if keeps_gram and not heads else []
+    fresh = _fresh_head(model, matrices) if init == "keep" and not heads else []
     reasons = {}
     for weight in matrices:
         view, layers = weight.view, [holder.layer for holder in weight.holders]

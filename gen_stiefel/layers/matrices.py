@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gen_stiefel.backend.sharding import is_sharded
+from gen_stiefel.backend.sharding import is_sharded, whole
 from gen_stiefel.layers.binding import attribute_for, values_of
 from gen_stiefel.layers.fused import fused_views
 from gen_stiefel.layers.views import CONVOLUTIONS, NORMALISATIONS, View, layouts_of, usual_view
@@ -36,6 +36,10 @@ class Weight:
     @property
     def has_values(self) -> bool:
         return not (nn.parameter.is_lazy(self.param) or self.param.is_meta)
+
+    @property
+    def is_zero(self) -> bool:
+        return self.has_values and not whole(self.param).any()
 
     @property
     def values(self) -> Tensor:

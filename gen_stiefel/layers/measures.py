@@ -64,7 +64,7 @@ def overlap_condition(model: nn.Module) -> dict[str, float]:
     blocks, the worst counts.
     """
     conditions = {}
-    for name, _, weight, manifold in constrained_weights(model):
+    for name, weight, manifold in constrained_weights(model):
         if frames := [part for _, part in manifold.parts if isinstance(part, FrameManifold)]:
             values = require_values(name, weight)
             with full_precision(weight.device):

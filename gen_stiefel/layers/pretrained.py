@@ -34,7 +34,7 @@ def looks_trained(chosen: Mapping[Weight, Layouts], model: nn.Module) -> bool:
     cut = [w for w in weights if any(layout.blocks > 1 for _, layout in chosen[w])]
     if _are_spiky(blocks) or have_structure(cut):
         return True
-    if all(weight.values.any() for weight in weights):
+    if not any(weight.is_zero for weight in weights):
         return False
     # A weight of zeros, as in an adapter, is there to leave a trained network as it is.
     others = weight_matrices(model)

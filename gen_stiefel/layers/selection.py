@@ -9,19 +9,13 @@ from torch import nn
 
 from gen_stiefel.layers.hidden import not_hidden
 from gen_stiefel.layers.matrices import Weight, weight_matrices
-from gen_stiefel.layers.views import (
-    CONVOLUTIONS,
-    TRANSPOSED_CONVOLUTIONS,
-    Layouts,
-    View,
-    layouts_of,
-)
+from gen_stiefel.layers.views import CONVOLUTIONS, TRANSPOSED, Layouts, View, layouts_of
 
 Choice = str | Iterable[str] | Callable[[str, Any], bool] | None
 Views = View | Mapping[str, View] | None
 
 _PAPERS_LAYERS = (*CONVOLUTIONS, nn.Linear)
-_NAMED_BY_INCLUDE = (*_PAPERS_LAYERS, *TRANSPOSED_CONVOLUTIONS, nn.MultiheadAttention)
+_NAMED_BY_INCLUDE = (*_PAPERS_LAYERS, *TRANSPOSED, nn.MultiheadAttention)
 
 
 @dataclass
@@ -85,10 +79,7 @@ class Chooser:
         left = {w: "not chosen by weights" for w in self.matrices if not chosen.matches(w.names)}
         unusual: dict[Weight, str] = {}
         if not callable(choice):  # a predicate has been asked about each weight
-            keeps = self.init == "keep"
-            found = not_hidden(
-                self.model, self.matrices, is_stiefel=self.is_stiefel, keeps_gram=keeps
-            )
+            found = not_hidden(self.model, self.matrices, self.init, is_stiefel=self.is_stiefel)
             unusual = {weight: f"{what} (name it to take it)" for weight, what in found.items()}
         unusual = self.zeros(w for w in self.matrices if w not in left) | unusual
         # A pattern names an unusual weight if it matches nothing else.
@@ -99,8 +90,8 @@ class Chooser:
         return chosen, {w: w.obstacle() or why for w, why in unusual.items()} | left
 
     def zeros(self, weights: Iterable[Weight]) -> dict[Weight, str]:
-        usable = (w for w in weights if self.init is None and w.has_values and not w.obstacle())
-        return {w: "all zeros (pass init to replace them)" for w in usable if not w.values.any()}
+        zeros = (w for w in weights if self.init is None and not w.obstacle() and w.is_zero)
+        return dict.fromkeys(zeros, "all zeros (pass init to replace them)")
 
     def excludable(self, exclude: Choice) -> Mapping[str, Any]:
         return self.params
@@ -113,11 +104,8 @@ class Chooser:
         return layouts_of(shape, weight.read_as(view), is_stiefel=self.is_stiefel)
 
     def _zeros_in_the_way(self, weight: Weight, layouts: Layouts) -> str | None:
-        if not weight.has_values:
-            return None
-        if self.init == "keep":
-            is_zero = not weight.values.any()
-            return "all zeros, where keeping its Gram matrix would hold it" if is_zero else None
+        if self.init == "keep" or not weight.has_values:
+            return "all zeros, which a kept Gram matrix would pin" if weight.is_zero else None
         if all(layout.transposed for _, layout in layouts) and self.init in (None, "project"):
             return None  # a row of zeros then stays one
         pads = (getattr(holder.layer, "padding_idx", None) for holder in weight.holders)
@@ -170,16 +158,14 @@ class PapersChooser(Chooser):
         if isinstance(layer, nn.Linear):
             return "linear layer (choose it with include or weights)"
         if isinstance(layer, CONVOLUTIONS) and layer.groups != 1:
-            return (
-                "grouped convolution (choose it with include or weights, to constrain each group)"
-            )
+            return "grouped convolution (choose it with include or weights)"
         return None
 
     def _outside_the_rule(self, weight: Weight) -> str | None:
         _, layer, name = weight.holders[0]
         if isinstance(layer, nn.MultiheadAttention):
             return "attention's query, key and value projections (choose them with weights)"
-        if isinstance(layer, TRANSPOSED_CONVOLUTIONS):
+        if isinstance(layer, TRANSPOSED):
             return "transposed convolution (choose it with weights)"
         if name != "weight" or not isinstance(layer, _PAPERS_LAYERS):
             return "no convolution or linear layer (choose it with weights)"

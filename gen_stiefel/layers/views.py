@@ -12,7 +12,7 @@ from gen_stiefel.manifolds.layout import Layout
 from gen_stiefel.manifolds.weights import all_of
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 NORMALISATIONS = (nn.LayerNorm, nn.RMSNorm)  # the kinds whose weights may be matrices
 
 type Shape = tuple[int, ...]
@@ -128,7 +128,7 @@ def _linear(layer: nn.Module, name: str, shape: Shape) -> View | None:
 
 
 def _convolution(layer: nn.Module, name: str, shape: Shape) -> View | None:
-    if name == "weight" and isinstance(layer, TRANSPOSED_CONVOLUTIONS):
+    if name == "weight" and isinstance(layer, TRANSPOSED):
         return View(layer.groups, block_dim=0, filter_dim=1)
     return View(layer.groups) if name == "weight" and isinstance(layer, CONVOLUTIONS) else None
 
@@ -158,10 +158,4 @@ def _experts(layer: nn.Module, name: str, shape: Shape) -> View | None:
     return replace(view, blocks=2, interleaved=runs)
 
 
-_KINDS: tuple[Callable[[nn.Module, str, Shape], View | None], ...] = (
-    _linear,
-    _convolution,
-    _gates,
-    _attention,
-    _experts,
-)
+_KINDS = (_linear, _convolution, _gates, _attention, _experts)
