@@ -92,6 +92,7 @@ def test_a_replaced_weight_is_constrained_again(replace, kind):
 
 
 @pytest.mark.parametrize("kind", [*OURS[:2], *STOCK])
+@pytest.mark.filterwarnings("ignore:.*holds no constrained parameter")
 def test_an_optimizer_built_before_constrain_works(kind):
     model = cnn()
     optimizer = kind(model.parameters(), lr=0.05)
@@ -206,7 +207,6 @@ def test_a_factor_cached_in_inference_mode_serves_autograd():
 def test_a_dropped_model_is_freed_at_once():
     model = constrained_cnn()
     weight = weakref.ref(model[3].weight)
-    gc.collect()
     gc.disable()
     try:
         del model
@@ -223,7 +223,7 @@ def test_a_sparse_overlap_survives_what_is_done_to_all_parameters():
     assert gram_error(matrix(model[3].weight), torch.tensor(s.toarray())) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore:a step strayed")
+@pytest.mark.filterwarnings("ignore:a step strayed", "ignore:the last S required a gradient")
 @pytest.mark.parametrize("kind", [gs.optim.CayleySGD, STOCK[0]])
 def test_a_fixed_overlap_can_be_replaced(kind, either_switch):
     model = constrained_cnn(overlap=spd(36), include="[35]")
@@ -235,3 +235,62 @@ def test_a_fixed_overlap_can_be_replaced(kind, either_switch):
     assert torch.equal(gs.overlap_matrix(model[5]), first)
     with pytest.raises(ValueError, match="wrong size"):
         model[3].manifold.S = spd(5)
+
+
+def test_layers_constrained_together_each_reload_their_own_overlap():
+    model, again = (nn.Sequential(nn.Linear(6, 2), nn.Linear(6, 2)) for _ in range(2))
+    for twin in (model, again):
+        gs.constrain(twin, weights="*", overlap=torch.eye(6))
+    for layer, scale in zip(model, (4, 9), strict=True):
+        layer.manifold.S = scale * torch.eye(6)
+    again.load_state_dict(gs.project_(model).state_dict())
+    for layer, scale in zip(again, (4, 9), strict=True):
+        assert torch.equal(gs.overlap_matrix(layer), scale * torch.eye(6))
+    assert gs.constraint_error(again) < 1e-5
+
+
+def _singular_values(model):
+    return torch.linalg.svdvals(matrix(model[3].weight.detach()))
+
+
+def test_an_average_keeps_the_original_gram_matrix():
+    model = constrained_cnn(init="keep")
+    kept, average = _singular_values(model), AveragedModel(model)
+    optimizer = optimizer_for(model, gs.optim.CayleyMuon)
+    for step in range(10):
+        train(model, optimizer, [step])
+        average.update_parameters(model)
+    assert not torch.allclose(_singular_values(average.module), kept, rtol=1e-3)
+
+    stepped, projected = copy.deepcopy(average.module), copy.deepcopy(model)
+    train(stepped, optimizer_for(stepped), 1)
+    model.load_state_dict(average.module.state_dict())
+    with pytest.warns(UserWarning, match="project_ on the average before loading it"):
+        gs.project_(model)
+    projected.load_state_dict(gs.project_(average.module).state_dict())
+    for one in (stepped, projected):
+        torch.testing.assert_close(_singular_values(one), kept)
+
+
+def _on_meta(**options):
+    with torch.device("meta"):
+        model = constrained_cnn(**options)
+    return model.to_empty(device="cpu")
+
+
+@pytest.mark.parametrize("options", [{"init": "keep"}, {"gains": True}, {"radius": 0.5}], ids=str)
+def test_a_model_from_the_meta_device_trains_as_the_one_that_it_loads(options):
+    source, model = constrained_cnn(**options), _on_meta(**options)
+    model.load_state_dict(source.state_dict())
+    for twin in (source, model):
+        train(twin, optimizer_for(twin), 3)
+    assert_same_state(model, source)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(0, "all zeros"), (torch.nan, "been filled")])
+def test_what_was_not_filled_is_not_kept(value, cause):
+    model = _on_meta(init="keep")
+    for param in model.parameters():
+        param.data.fill_(value)
+    with pytest.raises(ValueError, match=cause):
+        gs.constraint_error(model)

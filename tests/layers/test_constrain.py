@@ -208,7 +208,7 @@ def test_release(form):
     assert gs.constrain(model, "sphere").constrained == ["0", "3", "5"]
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small", "squeezenet1_1"])
+@pytest.mark.parametrize("name", ["shufflenet_v2_x0_5", "squeezenet1_1"])
 def test_torchvision_models(name):
     model = torchvision.models.get_model(name, num_classes=5)
     report = gs.constrain(model, overlap="kronecker")

@@ -1,7 +1,9 @@
 """No optimizer drops a constraint in silence, and no stranger notices the guard."""
 
 import copy
+import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -184,3 +186,23 @@ def test_the_hooks_leave_the_graph_of_our_own_step_whole():
     torch.compiler.reset()
     torch.compile(Halving(model.parameters(), 0.1).step, backend="eager", fullgraph=True)()
     assert torch.equal(model[0].weight, before / 2)
+
+
+class Engine:
+    """Steps as DeepSpeed's does: under ZeRO, a flat copy that has no link to the model."""
+
+    def __init__(self, module, kind, is_flat):
+        flat = nn.Parameter(nn.utils.parameters_to_vector(module.parameters()).detach())
+        self.module, self.optimizer = module, kind([flat] if is_flat else module.parameters())
+
+    def step(self):
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [gs.optim.CayleyMuon, torch.optim.AdamW])
+def test_deepspeeds_flat_copies_are_refused_before_the_first_step(kind, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(DeepSpeedEngine=Engine))
+    with pytest.raises(RuntimeError, match=r"DeepSpeed.*'0'.*FSDP2"):
+        Engine(constrained_cnn(), kind, is_flat=True).step()
+    Engine(constrained_cnn(), kind, is_flat=False).step()
+    Engine(cnn(), torch.optim.AdamW, is_flat=True).step()

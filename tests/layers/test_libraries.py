@@ -4,6 +4,7 @@ Where that cannot be, an error names the cause.
 """
 
 import copy
+import gc
 import io
 from contextlib import contextmanager
 
@@ -39,6 +40,14 @@ CHOICES = {
 }
 WATCHED = "layers.0.mlp.up_proj"
 WAYS, REFUSALS = {}, {}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """accelerate collects garbage at every load, which would walk all that has been imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Scene:

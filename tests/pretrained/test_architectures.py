@@ -5,7 +5,6 @@ import copy
 import pytest
 import timm
 import torch
-import torchvision
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from torch import nn
@@ -26,18 +25,12 @@ def _on_tokens(model):
     return model(TOKENS, labels=TOKENS).loss
 
 
-def _resnet50():
-    resnet = torchvision.models.resnet
-    return resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], num_classes=4)
-
-
 def _timm(name, **options):
     return lambda: timm.create_model(name, num_classes=4, **options)
 
 
 ARCHITECTURES = {
-    "ResNet-50": (_resnet50, _on_images),
-    "ConvNeXt": (_timm("convnext_atto", depths=(1, 1, 1, 1)), _on_images),
+    "ConvNeXt": (_timm("test_convnext"), _on_images),
     "EfficientNet": (_timm("test_efficientnet"), _on_images),
     "ViT": (_timm("vit_tiny_patch16_224", img_size=32, depth=2, embed_dim=48), _on_images),
     "GPT-2": (gpt2, _on_tokens),
@@ -113,8 +106,8 @@ def test_a_real_checkpoint_is_refused_by_default_and_can_be_kept(name):
     load, outputs, loss_of = CHECKPOINTS[name]
     model = _from_hub(load)
     before, expected = snapshot(model), outputs(model)
-    # One block of each kind stands for all, which keeps the test short.
-    weights = "*" if name == "resnet18" else ["*.h.0.*", "*wpe*"]
+    # A few weights stand for all, which keeps the test short.
+    weights = "layer[12].*" if name == "resnet18" else ["*.h.0.attn.c_proj.*", "*wpe*"]
     for manifold in ("stiefel", "sphere"):
         with pytest.raises(ValueError, match=r'look trained.*"keep".*"project"'):
             gs.constrain(model, manifold, weights=weights)

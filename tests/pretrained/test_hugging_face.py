@@ -14,9 +14,10 @@ from tests.pretrained.models import TOKENS, gpt2, llama
 from tests.support import assert_same_state, gram_error, snapshot
 
 CHOICE = {"weights": "*", "overlap": "diagonal"}
+TEXT = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def _trainer(model, folder, kind):
+def _trainer(model, folder, kind, data=TEXT):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=6,
@@ -28,7 +29,6 @@ def _trainer(model, folder, kind):
         disable_tqdm=True,
     )
     optimizer = kind(gs.param_groups(model, 0.05, overlap_lr=0.02))
-    data = [{"input_ids": row, "labels": row} for row in TOKENS]
     return transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
 
 
@@ -157,3 +157,32 @@ def test_a_trained_adapter_is_not_overwritten():
     next(param for name, param in model.named_parameters() if "lora_B" in name).data += 0.01
     with pytest.raises(ValueError, match="look trained"):
         gs.constrain(model, weights="*lora_A*")
+
+
+@pytest.mark.parametrize("name", ["ViTForImageClassification", "MixtralForCausalLM"])
+def test_a_trainer_resumes_exactly_though_saving_renames_weights(name, tmp_path):
+    kind, images = getattr(transformers, name), torch.randn(4, 3, 32, 32)
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "vocab_size": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "image_size": 32}
+    data = [{"pixel_values": image, "labels": k % 2} for k, image in enumerate(images)]
+    options = {"data": data} if "ViT" in name else {}
+    model = kind(kind.config_class(**sizes, **heads))
+    gs.constrain(model, **CHOICE)
+    _trainer(model, tmp_path, gs.optim.CayleyAdam, **options).train()
+
+    resumed = kind.from_pretrained(checkpoint := str(tmp_path / "checkpoint-3"))
+    gs.constrain(resumed, **CHOICE)
+    _trainer(resumed, tmp_path / "again", gs.optim.CayleyAdam, **options).train(checkpoint)
+    assert_same_state(resumed, model)
+
+
+def test_a_checkpoint_with_a_constrained_embedding_opens_once_that_is_named():
+    """Up to 0.3, "*" took every matrix."""
+    model, hidden, named = gpt2(), gpt2(), gpt2()
+    gs.constrain(model, weights=lambda name, param: True, overlap="diagonal")
+    gs.constrain(hidden, **CHOICE)
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*wte\.manifold"):
+        hidden.load_state_dict(model.state_dict())
+    gs.constrain(named, weights=["*", "*wte*", "*wpe*"], overlap="diagonal")
+    named.load_state_dict(model.state_dict())
+    assert_same_state(named, model)
