@@ -67,7 +67,8 @@ def _loaded_from(model: nn.Module, manifolds: Manifolds, keeps_gram: bool) -> li
     weights = [weight for weight in manifolds if weight.has_values]
     sources = {vars(body).get("name_or_path") for _, body in _hugging_face_models(model)}
     folders = [_folder_of(source) for source in sources if source and weights]
-    states = [state for folder in folders for state in _read(_weight_files(folder.rglob("*")))]
+    files = _weight_files(path for folder in folders for path in folder.rglob("*"))
+    states = _read(files, skip_damaged=True)  # it cannot have read those
     if _is_learned(next(iter(manifolds.values())).parts[0][1]):
         was_loaded = keeps_gram or any(hasattr(w.param, "_is_hf_initialized") for w in weights)
         if (folders and not states and was_loaded) or (
@@ -101,18 +102,20 @@ def _weight_files(paths: Iterable[Path]) -> list[Path]:
     return sorted(filter(holds_weights, paths))
 
 
-def _read(files: Iterable[Path]) -> list[State]:
+def _read(files: Iterable[Path], *, skip_damaged: bool = False) -> list[State]:
     """Map files into memory, as one state for each set of shards."""
     states: dict[Path, dict[str, Tensor]] = {}
     for file in files:
-        state = states.setdefault(file.with_name(re.sub(r"-\d+-of-\d+", "", file.name)), {})
-        if file.suffix == ".safetensors":
-            try:
-                state |= safetensors.torch.load_file(file)
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"cannot read {file} as safetensors: {error}") from None
-        else:
-            state |= torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        try:
+            if file.suffix == ".safetensors":
+                shard = safetensors.torch.load_file(file)
+            else:
+                shard = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        except Exception as error:  # a damaged pickle can raise any kind
+            if skip_damaged:
+                continue
+            raise ValueError(f"cannot read {file} as a file of weights: {error}") from error
+        states.setdefault(file.with_name(re.sub(r"-\d+-of-\d+", "", file.name)), {}).update(shard)
     return list(states.values())
 
 

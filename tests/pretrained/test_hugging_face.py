@@ -70,6 +70,16 @@ def test_the_overlap_is_restored_from_a_named_checkpoint(saved, tmp_path):
         gs.constrain(llama(), **CHOICE, checkpoint=llama().state_dict())
 
 
+def test_files_that_from_pretrained_never_read_are_not_in_the_way(saved, tmp_path):
+    (tmp_path / "pytorch_model.bin").write_text("version of a Git LFS pointer")
+    (tmp_path / "cut").mkdir()
+    (cut := tmp_path / "cut" / "model.safetensors").write_bytes(b"\0" * 9)
+    gs.constrain(model := type(saved).from_pretrained(tmp_path), **CHOICE)
+    assert_same_state(model, saved)
+    with pytest.raises(ValueError, match=r"cannot read .*model\.safetensors"):
+        gs.constrain(llama(), **CHOICE, checkpoint=cut)
+
+
 def test_a_saved_overlap_is_neither_dropped_nor_given_to_other_weights(saved, tmp_path):
     model = type(saved).from_pretrained(tmp_path)
     before = snapshot(model)
@@ -140,6 +150,38 @@ def test_lora_factors(weights, tmp_path):
     expected = model(TOKENS).logits
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(model.merge_and_unload()(TOKENS).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_with_gains_starts_at_zero_and_trains():
+    model = _with_lora()
+    expected = model(TOKENS).logits
+    report = gs.constrain(model, weights="*lora_*", gains=True)
+    assert len(report.constrained) == 8
+    assert torch.equal(model(TOKENS).logits, expected)
+    optimizer = gs.optim.CayleyMuon(model.parameters())
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+    assert not torch.equal(model(TOKENS).logits, expected)
+    assert gs.constraint_error(model) < 1e-5
+
+
+def test_an_adapters_overlap_is_restored_from_its_folder(tmp_path):
+    base, choice = llama(), {"weights": "*lora_A*", "overlap": "diagonal", "init": "keep"}
+    model = peft.get_peft_model(
+        copy.deepcopy(base), peft.LoraConfig(r=4, target_modules=["q_proj"])
+    )
+    gs.constrain(model, **choice)
+    optimizer = gs.optim.CayleyAdam(gs.param_groups(model, 0.1, overlap_lr=0.1))
+    for _ in range(3):
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+    assert min(gs.overlap_condition(model).values()) > 1.01
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)
+    with pytest.raises(ValueError, match="checkpoint="):
+        gs.constrain(again, **choice)
+    gs.constrain(again, **choice, checkpoint=tmp_path)
+    assert_same_state(again, model)
 
 
 def test_the_zeros_that_leave_a_trained_model_alone_are_not_overwritten():
