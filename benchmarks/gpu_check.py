@@ -11,13 +11,15 @@ import torch
 import tyro
 
 from benchmarks import suites
-from benchmarks.timing import describe_machine, measure
+from benchmarks.timing import Case, describe_machine, measure
+from benchmarks.training import beside_muon, training
 from benchmarks.workloads import workloads
 
 Part = Literal["tests", "steps", "training"]
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS = 240  # the other parts take a few dozen steps each
 TURNS = 5
+LARGE_AND_SMALL = [suites.WRN, "ResNet-50", "transformer", suites.CNN]
 
 
 def run_tests(device: torch.device, small: bool) -> dict[str, Any]:
@@ -31,16 +33,20 @@ def run_tests(device: torch.device, small: bool) -> dict[str, Any]:
 
 
 def time_steps(device: torch.device, small: bool) -> dict[str, Any]:
-    names = ["one 144×16 layer"] if small else [suites.WRN, "ResNet-50", suites.CNN]
+    names = ["one 144×16 layer"] if small else LARGE_AND_SMALL
     return {name: _timed(suites.steps(workloads()[name], device), device) for name in names}
 
 
 def time_training(device: torch.device, small: bool) -> dict[str, Any]:
     network, batch = ("small", 4) if small else ("wrn-28-10", 128)
-    return {network: _timed(suites.training(network, device, batch, torch.bfloat16), device)}
+    cases = [(training, network), (beside_muon, network), *[(beside_muon, "gpt2")] * (not small)]
+    return {
+        f"{suite.__name__}, {name}": _timed(suite(name, device, batch), device)
+        for suite, name in cases
+    }
 
 
-def _timed(case: suites.Case, device: torch.device) -> dict[str, Any]:
+def _timed(case: Case, device: torch.device) -> dict[str, Any]:
     results = measure(case.contenders, device, TURNS)
     for ours, rivals in case.rivals.items():
         for rival in rivals:
@@ -62,7 +68,7 @@ def main(
     small: bool = False,
     out: Path = Path("runs/gpu-check.json"),
 ) -> None:
-    """Run the CUDA tests, time our steps beside POGO and geoopt, and time a training step.
+    """Run the CUDA tests, time our steps beside the peers, and time whole training steps.
 
     Args:
         only: the parts to run. What `out` holds of the others is kept.

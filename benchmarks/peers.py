@@ -14,7 +14,7 @@ from benchmarks.workloads import trainable
 import geoopt
 
 LR, MOMENTUM = 0.1, 0.9
-MUON_LR = 0.03
+MUON_LR, OVERLAP_LR = 0.03, 5e-5
 
 
 def _matrices(model: nn.Module, arrange: Callable[[Tensor], Tensor]) -> list[Any]:

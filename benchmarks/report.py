@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.suites import Case
+from benchmarks.timing import Case
 
 Row = dict[str, str]
 _CHARTED = ["POGO, SGD", "geoopt QR, SGD", "the paper's iteration"]

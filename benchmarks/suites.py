@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import scipy.sparse
@@ -11,24 +10,14 @@ from torch import nn
 
 import gen_stiefel as gs
 from benchmarks import peers
-from benchmarks.peers import LR
-from benchmarks.timing import Contender
+from benchmarks.peers import LR, OVERLAP_LR
+from benchmarks.timing import Case, Contender, captured
+from benchmarks.training import beside_muon, training
 from benchmarks.workloads import WRN_16_4, Workload, trainable, workloads
-from gen_stiefel.experiments.networks import build_network
-from gen_stiefel.experiments.settings import Settings
 
 import geoopt
 
 WRN, CNN = "WRN-28-10", "6-layer CNN"
-OVERLAP_LR = 5e-5
-
-
-@dataclass
-class Case:
-    name: str
-    contenders: dict[str, Contender]
-    # Each of ours, and the contenders whose fastest it is compared with.
-    rivals: dict[str, list[str]] = field(default_factory=dict)
 
 
 def _ours(model: nn.Module, make: Callable[..., Any], lr: float = LR, **rates: float) -> Contender:
@@ -43,6 +32,15 @@ def _without_onednn(contender: Contender) -> Contender:
         enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
         contender.run()
         torch.backends.mkldnn.enabled = enabled
+
+    return Contender(run, contender.error)
+
+
+def _with_tf32(contender: Contender) -> Contender:
+    def run() -> None:
+        torch.set_float32_matmul_precision("high")
+        contender.run()
+        torch.set_float32_matmul_precision("highest")
 
     return Contender(run, contender.error)
 
@@ -83,18 +81,45 @@ def stiefel(workload: Workload, device: torch.device) -> Case:
 
 
 def steps(workload: Workload, device: torch.device) -> Case:
-    """Our steps beside the two fastest peers alone, which is quick enough for the GPU check."""
+    """Our steps beside the fastest peers alone, in each of the ways in which a GPU runs them."""
     model = functools.partial(workload.model, device)
     source, joint = model(), model(overlap="kronecker")
-    contenders = {
-        "CayleySGD": _ours(model(), gs.optim.CayleySGD),
+
+    def capturable_steps(**options: bool) -> dict[str, Contender]:
+        sgd, muon = (
+            functools.partial(kind, **options) for kind in (gs.optim.CayleySGD, gs.optim.CayleyMuon)
+        )
+        return {
+            "CayleySGD": _ours(model(), sgd),
+            "CayleySGD, TF32": _with_tf32(_ours(model(), sgd)),
+            "CayleyMuon": _ours(model(), muon, peers.MUON_LR),
+            "GrassmannMuon": _ours(model("grassmann"), muon, peers.MUON_LR),
+            "torch Muon": peers.torch_muon(source),
+        }
+
+    contenders = capturable_steps() | {
         "CayleySGD, joint Kronecker": _ours(joint, gs.optim.CayleySGD, overlap_lr=OVERLAP_LR),
         "RiemannianSGD on ours": _ours(model(), peers.geoopt_optimizer),
-        "POGO, SGD": peers.pogo_step(source),
-        "geoopt QR, SGD": peers.geoopt_stiefel(source, canonical=False),
+        "POGO": peers.pogo_step(source),  # which reads values, and cannot be captured
+        "POGO, TF32": _with_tf32(peers.pogo_step(source)),
+        "geoopt QR": peers.geoopt_stiefel(source, canonical=False),
+        "SPEL": peers.spel(source),
     }
-    rivals = {ours: ["POGO, SGD", "geoopt QR, SGD"] for ours in [*contenders][:3]}
-    return Case(workload.name, contenders, rivals)
+    rivals = {
+        "CayleySGD": ["POGO", "geoopt QR"],
+        "CayleySGD, TF32": ["POGO, TF32"],
+        "CayleyMuon": ["torch Muon", "SPEL"],
+        "GrassmannMuon": ["torch Muon"],
+    }
+    if device.type == "cuda":
+        graphs = capturable_steps(capturable=True)
+        contenders |= {f"{name}, captured": captured(each) for name, each in graphs.items()}
+        rivals |= {
+            f"{name}, captured": [first + ", captured" * (first in graphs)]
+            for name, (first, *_) in rivals.items()
+        }
+    rivals["CayleySGD, joint Kronecker"] = ["CayleySGD"]
+    return Case(workload.name, contenders, rivals | {"RiemannianSGD on ours": ["geoopt QR"]})
 
 
 def grassmann(workload: Workload, device: torch.device) -> Case:
@@ -265,43 +290,6 @@ def layers(workload: Workload, device: torch.device) -> Case:
     return Case(workload.name, contenders, rivals)
 
 
-def training(
-    name: str, device: torch.device, batch: int = 128, autocast: torch.dtype | None = None
-) -> Case:
-    """A whole training step (forward, backward, update) on 128 images of 32×32, in float32."""
-    images = torch.randn(batch, 3, 32, 32, device=device).to(memory_format=torch.channels_last)
-    labels = torch.randint(10, (batch,), device=device)
-
-    def contender(
-        make: Callable[..., Any], manifold: Any = None, overlap: str = "identity", **rates: float
-    ) -> Contender:
-        torch.manual_seed(0)
-        model = build_network(Settings(network=name).resolved(), 3, 10)
-        model.to(device, memory_format=torch.channels_last)
-        if manifold:
-            gs.constrain(model, manifold, overlap=overlap)
-        optimizer = make(gs.param_groups(model, LR, euclidean_lr=0.01, **rates), momentum=0.9)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                loss = nn.functional.cross_entropy(model(images), labels)
-            (loss + gs.orthogonality_penalty(model)).backward()
-            optimizer.step()
-
-        return Contender(step, manifold and (lambda: gs.constraint_error(model)))
-
-    contenders = {
-        "CayleySGD": contender(gs.optim.CayleySGD, "stiefel"),
-        "CayleySGD, joint Kronecker": contender(
-            gs.optim.CayleySGD, "stiefel", "kronecker", overlap_lr=OVERLAP_LR
-        ),
-        "GrassmannSGD, penalty": contender(gs.optim.GrassmannSGD, "grassmann"),
-    }
-    rivals = {ours: ["torch SGD"] for ours in contenders}
-    return Case(name, contenders | {"torch SGD": contender(torch.optim.SGD)}, rivals)
-
-
 def suites() -> dict[Callable[..., Case], list[Any]]:
     """Return each suite with the inputs that it runs on."""
     named = workloads()
@@ -323,4 +311,5 @@ def suites() -> dict[Callable[..., Case], list[Any]]:
         methods: shapes,
         layers: large_and_small,
         training: ["small", "wrn-16-4", *["wrn-28-10"] * torch.cuda.is_available()],
+        beside_muon: ["small", *["wrn-28-10", "gpt2"] * torch.cuda.is_available()],
     }

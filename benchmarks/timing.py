@@ -5,7 +5,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
@@ -24,6 +24,23 @@ class Contender:
     run: Callable[[], object]
     error: Callable[[], float] | None = None
     unsettle: Callable[[], object] | None = None  # called, untimed, before a turn of many calls
+
+
+@dataclass
+class Case:
+    name: str
+    contenders: dict[str, Contender]
+    # Each of ours, and the contenders whose fastest it is compared with.
+    rivals: dict[str, list[str]] = field(default_factory=dict)
+
+
+def captured(contender: Contender) -> Contender:
+    """Replay a contender as a CUDA graph."""
+    contender.run()  # which builds its state
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        contender.run()
+    # A graph holds addresses, and does not keep the contender's tensors alive.
+    return Contender(lambda _=contender: graph.replay(), contender.error)
 
 
 def describe_machine(device: torch.device, peers: Sequence[str] = ("geoopt", "pogo-torch")) -> str:

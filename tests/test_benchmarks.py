@@ -18,9 +18,10 @@ def test_each_part_of_the_gpu_check_runs_alone_into_one_file(tmp_path):
     report = json.loads(out.read_text())
     assert " passed" in report["tests"]["output"][-1]
     (steps,) = (case for case in report["steps"].values() if "CayleySGD" in str(case))
-    assert {"POGO, SGD", "geoopt QR, SGD"} <= steps.keys()
+    assert {"POGO", "geoopt QR", "torch Muon"} <= steps.keys()
     assert steps["CayleySGD"]["error"] < 1e-5
-    assert report["training"]["small"]["CayleySGD"]["time over that of torch SGD"] > 0
+    assert report["training"]["training, small"]["CayleySGD"]["time over that of torch SGD"] > 0
+    assert report["training"]["beside_muon, small"]["GrassmannMuon, gains"]["error"] < 1e-5
 
 
 def test_a_failed_part_is_recorded_and_fails_the_check(tmp_path, monkeypatch):
