@@ -38,6 +38,7 @@ from gen_stiefel.experiments.report.tables import Table
 from gen_stiefel.experiments.runs import RunFolder
 from gen_stiefel.experiments.settings import Precision, Runtime, flag
 from gen_stiefel.experiments.trainer import Trainer, derived_seed
+from gen_stiefel.optim import CayleyMuon, GrassmannMuon
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,14 @@ def adamw(weights: list[Any], lr: float, momentum: float, weight_decay: float = 
     return AdamW(weights, lr, (momentum, 0.99), weight_decay=weight_decay, fused=True)
 
 
+STIEFEL, SPHERE = ({"manifold": name, "gains": True} for name in ("stiefel", "sphere"))
 METHODS = {
     "adamw": Method(adamw, Choice(0.004, 0.9), {"weight_decay": 0.1}),
     "muon": Method(Muon, Choice(0.03, 0.9), {"weight_decay": 0.1}),
     "muon-h": Method(MuonH, Choice(0.03, 0.9), prepare=add_gains),
-    "grassmann-muon": Method(
-        gs.optim.GrassmannMuon, Choice(0.03, 0.9), constraint={"manifold": "sphere"}
-    ),
-    "cayley-muon": Method(
-        gs.optim.CayleyMuon, Choice(0.03, 0.9), constraint={"manifold": "stiefel"}
-    ),
+    "cayley-muon": Method(CayleyMuon, Choice(0.03, 0.9), {}, STIEFEL),
+    "grassmann-muon": Method(GrassmannMuon, Choice(0.03, 0.9), {}, SPHERE),
+    "preconditioned": Method(GrassmannMuon, Choice(0.03, 0.9), {"precondition": True}, SPHERE),
 }
 
 

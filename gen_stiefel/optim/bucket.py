@@ -51,6 +51,7 @@ class Bucket:
         self.map = WeightMap(parts)
         self.like = torch.empty(0, dtype=self.map.dtype, device=parts[0].param.device)
         self.has_overlap = parts[0].has_overlap
+        self.is_preconditioned = parts[0].is_preconditioned
         self.next_metric: Metric | None = None  # while S is being learned
         self.is_idle = False
         self._is_written = self._has_new_metric = False
@@ -107,6 +108,7 @@ class Bucket:
         is_written, metric = self._is_written, self.map.metric.whitened
         if not (is_written or self._has_new_metric) or self.plan.iterations is not None:
             return
+        is_new_s = self._has_new_metric and any(p.manifold.was_given_new_s for p in self.parts)
         self._is_written = self._has_new_metric = False
         with full_precision(self.like.device):
             x = self.map.points()
@@ -114,7 +116,7 @@ class Bucket:
                 if largest(great_circles.error(x)) > FAR:
                     self.map.store(great_circles.nearest(x))
             elif not largest(drift(x, metric)) <= math.sqrt(tolerance(x)) / 6:
-                self.map.store(restore(x, metric, warn=is_written))
+                self.map.store(restore(x, metric, warn=is_written and not is_new_s))
 
     def step_(self) -> Tensor | None:
         """Move the weights, and return the error of each part, if any was measured."""
@@ -182,6 +184,8 @@ class Bucket:
 
     def _state(self, x: Tensor) -> State:
         m = self.map.gather(self.map.state(self.rule.momentum_key))
+        if self.is_preconditioned:
+            return State(m, preconditioner=self.map.own("preconditioner"))
         if not (key := self.rule.second_moment_key):
             return State(m)
         shape = (*x.shape[:-2], 1, 1) if self.map.is_frame else (*x.shape[:-1], 1)
@@ -198,13 +202,15 @@ class Bucket:
         if self.capturable or torch.compiler.is_compiling():  # too late to skip a rate of 0
             moves = self._rates.tensors[0] != 0
             pairs: Any = zip(new, self._state(new.momentum), strict=True)
-            new = State(*(torch.where(moves, a, b) for a, b in pairs if a is not None))
+            new = State(*(a if a is None else torch.where(moves, a, b) for a, b in pairs))
             torch.foreach.add_(steps, [moves.long()] * len(steps))
         else:
             torch.foreach.add_(steps, 1)
         self.map.scatter(self.map.state(self.rule.momentum_key), new.momentum)
         if (key := self.rule.second_moment_key) and new.second_moment is not None:
             self.map.store_own(key, new.second_moment)
+        if new.preconditioner is not None:
+            self.map.store_own("preconditioner", new.preconditioner)
 
     def _plan(self) -> Plan:
         group, dtype, device = self.group, self.map.dtype, self.like.device

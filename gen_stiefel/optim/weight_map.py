@@ -71,7 +71,8 @@ class Part:
 
     def identity(self) -> tuple[Any, ...]:
         """Return what must stay the same for a stamp to stay true."""
-        owners = self.param, self.manifold, self.manifold.kept_gram, self["step"]
+        step = self.state.get("step" + self.suffix)  # which `release` takes away
+        owners = self.param, self.manifold, self.manifold.kept_gram, step
         return (*map(id, owners), self.param.dtype)
 
     def shape(self) -> torch.Size:
@@ -96,6 +97,10 @@ class Part:
     @property
     def has_gains(self) -> bool:
         return isinstance(self.manifold.scale, Gains)
+
+    @property
+    def is_preconditioned(self) -> bool:
+        return bool(self.group.get("precondition")) and not self.manifold.is_frame
 
     @property
     def has_copy(self) -> bool:
@@ -138,7 +143,8 @@ class WeightMap:
         self.radius = self.manifold.scale.value if isinstance(self.manifold.scale, Radius) else None
         self.is_frame = self.manifold.is_frame
         self.metric: Metric = EUCLIDEAN
-        self._order = self.manifold.free_order(first.weight)
+        # A preconditioner is saved, so its inputs' order must not depend on the memory format.
+        self._order = None if first.is_preconditioned else self.manifold.free_order(first.weight)
         if self.is_kept:
             self._probe = probes(first.points_shape()[-1], self.dtype, first.param.device)[:, 0]
 

@@ -48,6 +48,11 @@ SHARDED = {
     "dense": (gs.optim.CayleySGD, {"include": "[35]", "overlap": "dense"}),
     "sparse": (gs.optim.CayleySGD, {"include": "[35]", "overlap": "sparse"}),
     "learning": (gs.optim.CayleyMuon, {"weights": "[035].weight", "overlap": "kronecker"}),
+    "gains": (
+        partial(gs.optim.GrassmannMuon, precondition=True),
+        {"manifold": "sphere", "weights": "*", "gains": True},
+    ),
+    "radius": (gs.optim.CayleyMuon, {"weights": "*", "gains": True, "radius": 0.5}),
     "afterwards": (gs.optim.CayleySGD, {"weights": "*"}),
 }
 

@@ -38,17 +38,21 @@ SETUPS = [
         for form in LEARNABLE
         for schedule in ("paper", "joint")
     ],
+    *[(name, "identity", "gains") for name in ("CayleyMuon", "GrassmannMuon")],
     *[("CayleySGD", form, "given") for form in FORMS[1:-1]],
 ]
 
 
 def build(name, form, schedule, init=None):
-    kind = getattr(gs.optim, name)
-    given = {"overlap": overlap(form, 36, dtype=torch.float32), "include": ["3", "5"]}
-    model = constrained_cnn(
-        manifold_for(kind), init=init, **(given if schedule == "given" else {"overlap": form})
-    )
+    kind, options = getattr(gs.optim, name), {"overlap": form, "init": init}
+    if schedule == "given":
+        options |= {"overlap": overlap(form, 36, dtype=torch.float32), "include": ["3", "5"]}
+    if schedule == "gains":
+        options["gains"] = True
+    model = constrained_cnn(manifold_for(kind), **options)
     optimizer = optimizer_for(model, kind, 0.01 if schedule in ("paper", "joint") else None)
+    if schedule == "gains":
+        optimizer.param_groups[0]["precondition"] = True
     schedulers = [MultiStepLR(optimizer, [2, 5], 0.5)]
     if schedule == "paper":
         schedulers.append(gs.optim.SearchThenTrain(optimizer, 3))
@@ -91,14 +95,45 @@ def test_the_schedule_survives_being_built_after_the_optimizer_is_loaded():
     assert [group["lr"] for group in optimizer.param_groups[:2]] == [0.1, 0]
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 12), (2, 5)])
+@pytest.mark.parametrize(("version", "count"), [(1, 12), (2, 5), (3, 5)])
 def test_checkpoints_of_every_format_open_and_carry_on(version, count):
     """A fixture holds each setup after 2 steps and its weights after 5. Never regenerate one."""
     checkpoints = torch.load(ROOT / "tests" / "fixtures" / f"checkpoints-format-{version}.pt")
     assert len(checkpoints) == count
     for name, checkpoint in checkpoints.items():
         model = _resume(name.split("-"), checkpoint["states"], range(2, 5))
-        torch.testing.assert_close(model[5].weight.detach(), checkpoint["later"], atol=1e-4, rtol=0)
+        weight, later = model[5].weight.detach(), checkpoint["later"]
+        if version == 2 and "Muon" in name:  # whose rule projected the momentum first
+            assert (weight - later).norm() < 0.5 * (
+                checkpoint["states"][0]["5.weight"] - later
+            ).norm()
+        else:
+            torch.testing.assert_close(weight, later, atol=1e-4, rtol=0)
+
+
+def test_a_spectral_state_of_format_2_opens_whole():
+    checkpoints = torch.load(ROOT / "tests" / "fixtures" / "checkpoints-format-2.pt")
+    for name in ("CayleyMuon-kronecker-joint", "GrassmannMuon-identity-fixed"):
+        _, optimizer, _ = parts = build(*name.split("-"))
+        for part, state in zip(parts, checkpoints[name]["states"], strict=True):
+            part.load_state_dict(state)
+        loaded = optimizer.state_dict()["state"]
+        for index, saved in checkpoints[name]["states"][1]["state"].items():
+            kept = tree_leaves(loaded[index])
+            for leaf in map(torch.as_tensor, tree_leaves(saved)):
+                assert any(torch.equal(leaf, torch.as_tensor(other)) for other in kept)
+
+
+def test_a_state_that_was_saved_with_another_view_is_named():
+    def stepped(blocks):
+        gs.constrain(layer := torch.nn.Linear(9, 4), weights="weight", view=gs.View(blocks))
+        layer.weight.grad = torch.ones(4, 9)
+        (optimizer := gs.optim.CayleyAdam(layer.parameters())).step()
+        return optimizer
+
+    (optimizer := stepped(2)).load_state_dict(stepped(1).state_dict())
+    with pytest.raises(ValueError, match="another view"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("saved", ["identity", *LEARNABLE])

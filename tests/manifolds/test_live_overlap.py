@@ -130,6 +130,20 @@ def test_a_running_average_is_one_line_and_keeps_no_graph():
     assert_close(layer.weight @ expected @ layer.weight.T, torch.eye(2))
 
 
+@pytest.mark.parametrize("projects", [False, True])
+def test_replacing_s_is_quiet_from_the_first_step_and_however_far(projects, either_switch):
+    layer = nn.Linear(5, 2, bias=False)
+    gs.constrain(layer, overlap=torch.eye(5))
+    optimizer = gs.optim.CayleyMuon(layer.parameters())
+    for scale in (9, 0.1, 4):
+        layer.manifold.S = scale * torch.eye(5)
+        optimizer.zero_grad()
+        x = torch.randn(8, 5, requires_grad=True)
+        sum((gs.project_(layer) if projects else layer)(x).pow(n).sum() for n in (3, 4)).backward()
+        optimizer.step()
+        assert_close(scale * layer.weight @ layer.weight.T, torch.eye(2))
+
+
 def test_an_s_whose_gradient_went_nowhere_is_pointed_out():
     manifold, s = gs.GeneralizedStiefel(), spd(3).requires_grad_()
     manifold.S = 2 * s

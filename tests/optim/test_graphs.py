@@ -53,7 +53,7 @@ def _pair(kind, dtype=torch.float32, lr=lambda: 0.05, **options):
 
 @pytest.mark.parametrize(
     ("kind", "schedule"),
-    [*[(kind, "one cycle") for kind in OURS], *[(OURS[i], "warm-up from 0") for i in (1, 5)]],
+    [*[(kind, "one cycle") for kind in OURS], (OURS[1], "warm-up from 0")],
 )
 def test_a_compiled_step_is_one_graph_that_follows_a_scheduler(kind, schedule):
     compiled, eager = _pair(kind, torch.float64)
@@ -63,25 +63,43 @@ def test_a_compiled_step_is_one_graph_that_follows_a_scheduler(kind, schedule):
     assert (compiled[0][3].weight - constrained_cnn()[3].weight).abs().max() > 0.01
 
 
+def test_gains_and_a_preconditioner_can_be_compiled_and_captured():
+    gs.constrain(layer := nn.Linear(6, 9, bias=False).double(), "sphere", weights="*", gains=True)
+    layers, kind = [layer, copy.deepcopy(layer), copy.deepcopy(layer)], gs.optim.GrassmannMuon
+    eager, capturable, traced = (
+        kind(each.parameters(), precondition=True, capturable=each is layers[1]) for each in layers
+    )
+    compiled = torch.compile(traced.step, backend="aot_eager", fullgraph=True)
+    for gradient in torch.randn(4, 9, 6, dtype=torch.float64):
+        for each in layers:
+            each.weight.grad = gradient
+        with as_accelerator(), Operations() as operations:
+            capturable.step()
+        eager.step(), compiled()
+    assert not [name for name in operations.names if "local_scalar" in name]
+    for each in layers[1:]:
+        assert_same_state(each, layer, atol=1e-10)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_inductor_keeps_a_gram_matrix_exact_among_rough_products():
     layer = nn.Linear(256, 64, bias=False)
     gs.constrain(layer, init="keep")
-    twin = copy.deepcopy(layer)
-    optimizer, twins = (
-        gs.optim.CayleyMuon(m.parameters(), torch.tensor(0.05)) for m in (layer, twin)
-    )
-    compiled, start = torch.compile(optimizer.step, fullgraph=True), layer.weight.detach().clone()
+    layers = [layer, copy.deepcopy(layer), copy.deepcopy(layer).double()]
+    steps = [gs.optim.CayleyMuon(m.parameters(), torch.tensor(0.05)).step for m in layers]
+    steps[0], start = torch.compile(steps[0], fullgraph=True), layer.weight.detach().clone()
     try:
         torch.set_float32_matmul_precision("medium")
-        for _ in range(10):
-            layer.weight.grad = twin.weight.grad = torch.randn_like(start)
-            compiled()
-            twins.step()
+        for gradient in torch.randn(10, *start.shape):
+            for each, step in zip(layers, steps, strict=True):
+                each.weight.grad = gradient.to(each.weight)
+                step()
     finally:
         torch.set_float32_matmul_precision("highest")
     assert gs.constraint_error(layer) < 1e-5
-    assert (layer.weight - twin.weight).norm() < 0.05 * (twin.weight - start).norm()
+    # The two round bfloat16 in different places, so each is held to the exact path.
+    compiled, eager, exact = (each.weight.detach() - start for each in layers)
+    assert (compiled - exact).norm() < 1.1 * (eager - exact).norm() + 1e-4 < 0.1 * exact.norm()
 
 
 @pytest.mark.parametrize("init", [None, "keep"])

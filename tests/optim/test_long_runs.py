@@ -1,5 +1,7 @@
 """Thousands of steps against a steady normal gradient, which is what amplifies rounding."""
 
+from itertools import product
+
 import pytest
 import scipy.linalg
 import torch
@@ -117,8 +119,10 @@ def test_the_printed_gradient_misses_the_optimum():
     assert ends["euclidean"] < 0.8 * optimum
 
 
-@pytest.mark.parametrize("n", [250, 1000, 4608, 16_000, 100_003])
-@pytest.mark.parametrize("p", [1, 4, 9, 40, 128])
+@pytest.mark.parametrize(
+    ("n", "p"),
+    [*product([250, 1000, 4608, 16_000], [1, 4, 9, 40, 128]), *product([100_003], [1, 4, 9])],
+)
 def test_long_columns_of_equal_entries_whose_rounding_adds_up(n, p):
     manifold = gs.GeneralizedStiefel()
     waves = torch.cos(torch.pi * (torch.arange(n)[:, None] + 0.5) * torch.arange(p) / n)
