@@ -21,8 +21,7 @@ import tyro
 
 import gen_stiefel as gs
 from benchmarks import report, solver_problems
-from benchmarks.suites import Case
-from benchmarks.timing import describe_machine
+from benchmarks.timing import Case, describe_machine
 from gen_stiefel.overlaps.sparse import definite_factors
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # scripts, which import one another

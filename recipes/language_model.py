@@ -62,7 +62,7 @@ def adamw(weights: list[Any], lr: float, momentum: float, weight_decay: float = 
 
 STIEFEL, SPHERE = ({"manifold": name, "gains": True} for name in ("stiefel", "sphere"))
 METHODS = {
-    "adamw": Method(adamw, Choice(0.004, 0.9), {"weight_decay": 0.1}),
+    "adamw": Method(adamw, Choice(0.004, 0.8), {"weight_decay": 0.1}),
     "muon": Method(Muon, Choice(0.03, 0.9), {"weight_decay": 0.1}),
     "muon-h": Method(MuonH, Choice(0.03, 0.9), prepare=add_gains),
     "cayley-muon": Method(CayleyMuon, Choice(0.03, 0.9), {}, STIEFEL),

@@ -119,7 +119,10 @@ def sphere_muon(y: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) ->
     t = great_circles.project(y, v)
     u = _with_share_of_normal(t, v, squared_norm(t) / squared_norm(v), plan.noise)
     u, r = u.to(plan.dtype), state.preconditioner
-    d, r = (matrix_sign(u, EUCLIDEAN, plan.roundoff), r) if r is None else _sign_in(r, u, plan)
+    if r is None:
+        d = matrix_sign(u, EUCLIDEAN, plan.roundoff)
+    else:
+        d, r = sign_in_metric(r, u, plan)
     # With more filters than inputs, the sign's rows are shorter than 1.
     angle = rates.lr * math.sqrt(max(1, y.shape[-2] / y.shape[-1]))
     rotation = great_circles.Rotation(y, great_circles.project(y, d.to(y.dtype)), -angle)
@@ -153,6 +156,23 @@ def matrix_sign(v: Tensor, metric: Metric, roundoff: float) -> Tensor:
     for steps in (2, 2, 1) if 2 * v.shape[-2] > 3 * v.shape[-1] else (1,) * 5:
         v = matmul(v, _sign_factor(metric.gram(v), steps))
     return v
+
+
+def sign_in_metric(r: Tensor, u: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    """Return msign(UR)Rᵀ at the length of that sign, and the next R.
+
+    R shrinks along the inputs in which A = URRᵀ is largest, and relaxes towards I. At rest A is
+    nearly white, so R is about the inverse fourth root of the mean of UᵀU. No step shrinks it by
+    more than half, so it stays invertible, and nothing is ever decomposed.
+    """
+    rough = r.to(u.dtype)
+    b = matmul(u, rough)
+    sign = matrix_sign(b, EUCLIDEAN, plan.roundoff)
+    d = _unit_matrix(matmul(sign, rough.mT)) * EUCLIDEAN.inner(sign, sign).sqrt()
+    a = _unit_matrix(matmul(b, rough.mT))
+    gram = matmul(a, a.mT) if a.shape[-2] < a.shape[-1] else matmul(a.mT, a)
+    rate = _WHITENING * EUCLIDEAN.inner(gram, gram).clamp_min(1e-12).rsqrt()
+    return d, (r - matmul(a.mT, matmul(a * rate, rough))).lerp(identity_like(r), _RELAXATION)
 
 
 def correct(y: Tensor, plan: Plan) -> tuple[Tensor, Tensor | None]:
@@ -203,23 +223,6 @@ def _with_share_of_normal(t: Tensor, v: Tensor, share: Tensor, noise: float) -> 
     is_signal = share > noise * noise
     share = torch.where(is_signal, share, 0)
     return torch.addcmul(t * (is_signal * (1 - share)), v, share)
-
-
-def _sign_in(r: Tensor, u: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Return msign(UR)Rᵀ at the length of that sign, and the next R.
-
-    R shrinks along the inputs in which A = URRᵀ is largest, and relaxes towards I. At rest A is
-    nearly white, so R is about the inverse fourth root of the mean of UᵀU. No step shrinks it by
-    more than half, so it stays invertible, and nothing is ever decomposed.
-    """
-    rough = r.to(u.dtype)
-    b = matmul(u, rough)
-    sign = matrix_sign(b, EUCLIDEAN, plan.roundoff)
-    d = _unit_matrix(matmul(sign, rough.mT)) * EUCLIDEAN.inner(sign, sign).sqrt()
-    a = _unit_matrix(matmul(b, rough.mT))
-    gram = matmul(a, a.mT) if a.shape[-2] < a.shape[-1] else matmul(a.mT, a)
-    rate = _WHITENING * EUCLIDEAN.inner(gram, gram).clamp_min(1e-12).rsqrt()
-    return d, (r - matmul(a.mT, matmul(a * rate, rough))).lerp(identity_like(r), _RELAXATION)
 
 
 def _unit_matrix(v: Tensor, metric: Metric = EUCLIDEAN) -> Tensor:

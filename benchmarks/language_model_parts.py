@@ -1,0 +1,62 @@
+"""The language model recipe with more methods: ours in parts, Muon with those parts, and SOAP.
+
+    PYTHONPATH=recipes python -m benchmarks.language_model_parts tune --methods sphere soap
+
+SOAP comes with the extra `peers`.
+"""
+
+from dataclasses import replace
+
+import language_model
+import torch
+from language_model import METHODS, Method
+from muon_h import add_gains
+from torch import nn
+from tuning import Choice
+
+from gen_stiefel.backend.precision import roundoff
+from gen_stiefel.experiments.cli import run_recipe
+from gen_stiefel.optim.functional import sign_in_metric
+from gen_stiefel.optim.plan import Plan
+
+
+class PreconditionedMuon(torch.optim.Muon):
+    """Unconstrained Muon, in the metric that `GrassmannMuon(precondition=True)` measures."""
+
+    @torch.no_grad()
+    def step(self) -> None:
+        (group,) = self.param_groups
+        lr, momentum = group["lr"], group["momentum"]
+        for weight in group["params"]:
+            outputs, inputs = weight.shape
+            if not (state := self.state[weight]):
+                state["m"] = torch.zeros_like(weight)
+                state["r"] = torch.eye(inputs, device=weight.device)
+            nesterov = weight.grad + momentum * state["m"].mul_(momentum).add_(weight.grad)
+            plan = Plan(torch.bfloat16, roundoff(torch.bfloat16, weight.device))
+            direction, r = sign_in_metric(state["r"], nesterov.bfloat16(), plan)
+            state["r"].copy_(r)
+            weight.mul_(1 - lr * group["weight_decay"])
+            weight.sub_(lr * max(1, outputs / inputs) ** 0.5 * direction.float())
+
+
+def soap(weights: list[nn.Parameter], lr: float, momentum: float) -> torch.optim.Optimizer:
+    from emerging_optimizers.soap import SOAP
+
+    return SOAP(weights, lr, (momentum, 0.99), weight_decay=0.1)
+
+
+MUON = METHODS["muon"]
+PARTS = {
+    "sphere": replace(METHODS["grassmann-muon"], constraint={"manifold": "sphere"}),
+    "muon-no-decay": replace(MUON, options={"weight_decay": 0.0}),
+    "muon-more-decay": replace(MUON, options={"weight_decay": 0.3}),
+    "muon-gains": replace(MUON, prepare=add_gains),
+    "muon-metric": replace(MUON, optimizer=PreconditionedMuon),
+    "muon-gains-metric": replace(MUON, optimizer=PreconditionedMuon, prepare=add_gains),
+    "soap": Method(soap, Choice(0.008, 0.9)),
+}
+
+if __name__ == "__main__":
+    METHODS.update(PARTS)
+    run_recipe(language_model.main)
