@@ -14,7 +14,7 @@ from muon_h import add_gains
 from torch import nn
 from tuning import Choice
 
-from gen_stiefel.backend.precision import roundoff
+from gen_stiefel.backend.precision import fastest_dtype, roundoff
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.optim.functional import sign_in_metric
 from gen_stiefel.optim.plan import Plan
@@ -33,8 +33,9 @@ class PreconditionedMuon(torch.optim.Muon):
                 state["m"] = torch.zeros_like(weight)
                 state["r"] = torch.eye(inputs, device=weight.device)
             nesterov = weight.grad + momentum * state["m"].mul_(momentum).add_(weight.grad)
-            plan = Plan(torch.bfloat16, roundoff(torch.bfloat16, weight.device))
-            direction, r = sign_in_metric(state["r"], nesterov.bfloat16(), plan)
+            dtype = fastest_dtype(weight.dtype, weight.device, weight.numel())
+            plan = Plan(dtype, roundoff(dtype, weight.device))
+            direction, r = sign_in_metric(state["r"], nesterov.to(dtype), plan)
             state["r"].copy_(r)
             weight.mul_(1 - lr * group["weight_decay"])
             weight.sub_(lr * max(1, outputs / inputs) ** 0.5 * direction.float())

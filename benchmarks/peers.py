@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from benchmarks.timing import Contender
 from benchmarks.workloads import trainable
+from gen_stiefel.backend.precision import has_fast_bfloat16
+from gen_stiefel.experiments.baseline import Muon, newton_schulz
 
 import geoopt
 
@@ -81,27 +83,19 @@ def unconstrained(model: nn.Module, adam: bool = False) -> Contender:
 
 def torch_muon(model: nn.Module) -> Contender:
     pairs = _matrices(model, lambda x: x.mT)
-    return Contender(torch.optim.Muon(_parameters(pairs), lr=MUON_LR, weight_decay=0).step)
-
-
-def _newton_schulz(matrix: Tensor, steps: int, coefficients: tuple[float, float, float]) -> Tensor:
-    a, b, c = coefficients
-    for _ in range(steps):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c) if c else b * gram
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=a)
-    return matrix
+    return Contender(Muon(_parameters(pairs), lr=MUON_LR, weight_decay=0).step)
 
 
 def _msign(wide: Tensor) -> Tensor:
-    """As Muon takes it, in bfloat16."""
-    unit = (wide / (wide.norm() + 1e-7)).bfloat16()
-    return _newton_schulz(unit, 5, (3.4445, -4.7750, 2.0315)).float()
+    """As Muon takes it: in bfloat16, where that is fast."""
+    dtype = torch.bfloat16 if has_fast_bfloat16(wide.device) else wide.dtype
+    unit = (wide / (wide.norm() + 1e-7)).to(dtype)
+    return newton_schulz(unit, 5, (3.4445, -4.7750, 2.0315)).float()
 
 
 def _polar(near: Tensor) -> Tensor:
     """Project a short step back. Two cubic iterations are the fewest that reach 1e-5."""
-    return _newton_schulz(near, 2, (1.5, -0.5, 0.0))
+    return newton_schulz(near, 2, (1.5, -0.5, 0.0))
 
 
 def _spectral(model: nn.Module, direction: Callable[[Tensor, Tensor], Tensor]) -> Contender:

@@ -57,7 +57,7 @@ def flops(step: str, shape: tuple[int, int]) -> dict[str, float]:
     try:
         with (
             as_accelerator(),
-            mock.patch.object(precision, "_has_fast_bfloat16", return_value=True),
+            mock.patch.object(precision, "has_fast_bfloat16", return_value=True),
         ):
             optimizer.step()
             with Products() as products:

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 import gen_stiefel as gs
 from benchmarks.peers import LR, MUON_LR, OVERLAP_LR
 from benchmarks.timing import Case, Contender
-from gen_stiefel.experiments.baseline import KernelMuon
+from gen_stiefel.experiments.baseline import KernelMuon, Muon
 from gen_stiefel.experiments.networks import build_network
 from gen_stiefel.experiments.settings import Settings
 
@@ -61,7 +61,7 @@ def beside_muon(name: str, device: torch.device, batch: int = 128) -> Case:
             gs.constrain(model, manifold, weights=names, init="project", gains=gains)
             muon = gs.optim.CayleyMuon(map(model.get_parameter, names), MUON_LR, **options)
         else:
-            muon = (torch.optim.Muon if name == "gpt2" else KernelMuon)(matrices, lr=MUON_LR)
+            muon = (Muon if name == "gpt2" else KernelMuon)(matrices, lr=MUON_LR)
         others = [weight for key, weight in model.named_parameters() if key not in names]
         adamw = torch.optim.AdamW(others, fused=True)
 

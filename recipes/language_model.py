@@ -12,7 +12,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -25,11 +25,13 @@ from decoder import Decoder
 from matplotlib.figure import Figure
 from muon_h import MuonH, add_gains
 from torch import nn
-from torch.optim import AdamW, Muon, Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from tuning import Choice, best, edges, search
 
 import gen_stiefel as gs
+from gen_stiefel.backend.precision import has_fast_bfloat16
+from gen_stiefel.experiments.baseline import Muon
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.errors import Diverged, ExperimentError, require_memory
@@ -62,7 +64,7 @@ def adamw(weights: list[Any], lr: float, momentum: float, weight_decay: float = 
 
 STIEFEL, SPHERE = ({"manifold": name, "gains": True} for name in ("stiefel", "sphere"))
 METHODS = {
-    "adamw": Method(adamw, Choice(0.004, 0.8), {"weight_decay": 0.1}),
+    "adamw": Method(adamw, Choice(0.004, 0.6), {"weight_decay": 0.1}),
     "muon": Method(Muon, Choice(0.03, 0.9), {"weight_decay": 0.1}),
     "muon-h": Method(MuonH, Choice(0.03, 0.9), prepare=add_gains),
     "cayley-muon": Method(CayleyMuon, Choice(0.03, 0.9), {}, STIEFEL),
@@ -93,12 +95,13 @@ class Task:
     """Rate of the normalisation layers and of any learned gains."""
     scored_bytes: int = 2**17
     """How much of the held-out text a score takes, at most."""
-    precision: Precision = "bf16"
+    precision: Precision | None = None
+    """By default bf16 where the device is fast at it, and else fp32."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
             limit = 1 if name == "warm_up" else math.inf
-            if not isinstance(value, str) and not 0 < value < limit:
+            if name != "precision" and not 0 < value < limit:
                 raise ExperimentError(f"{flag(name)} must lie between 0 and {limit}, not {value}.")
         if self.steps % self.epochs:
             raise ExperimentError(f"--steps must be a multiple of --epochs ({self.epochs}).")
@@ -114,7 +117,10 @@ class Study:
     """The runs of one task on one text, in a folder that is named after both."""
 
     def __init__(self, task: Task, text: Path | None, out: Path, runtime: Runtime) -> None:
-        self.task, self.runtime, self.world = task, runtime, runtime.join()
+        self.runtime, self.world = runtime, runtime.join()
+        fastest: Precision = "bf16" if has_fast_bfloat16(self.world.device) else "fp32"
+        self.precision = task.precision or fastest
+        self.task = task = replace(task, precision=self.precision)
         self.corpus = Corpus.read(text, task.context, out)
         if self.world.size > 1:
             raise ExperimentError("This recipe takes one process. Give each its own --methods.")
@@ -190,7 +196,7 @@ class Study:
         ]
         schedulers = [LambdaLR(each, lambda step: task.rate_factor(step)) for each in optimizers]
         compile = self.runtime.compile
-        return Learner(model, optimizers, schedulers, self.world, task.precision, compile)
+        return Learner(model, optimizers, schedulers, self.world, self.precision, compile)
 
     def publish(self, table: Table, name: str) -> None:
         table.show()

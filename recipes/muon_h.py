@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from gen_stiefel.experiments.baseline import Muon
 
-class MuonH(torch.optim.Muon):
+
+class MuonH(Muon):
     """With R the norm at which W starts, and U the update of `torch.optim.Muon`::
 
     W ← W − lr·R·U/‖U‖
@@ -20,7 +22,7 @@ class MuonH(torch.optim.Muon):
         starts = [weight.clone() for weight in group["params"]]
         for weight in group["params"]:
             weight.zero_()  # so that Muon leaves its update there, with no digits lost
-        super().step()  # type: ignore[no-untyped-call]
+        super().step()
         for weight, start in zip(group["params"], starts, strict=True):
             radius = start.norm()
             weight.mul_(group["lr"] * radius / weight.norm().clamp_min(1e-20)).add_(start)

@@ -46,11 +46,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def fastest_dtype(dtype: torch.dtype, device: torch.device, entries: int) -> torch.dtype:
     """Return bfloat16 for a large float32 matrix, where its products are the faster."""
     is_large = dtype == torch.float32 and entries >= _BFLOAT16_FROM
-    return torch.bfloat16 if is_large and _has_fast_bfloat16(device) else dtype
+    return torch.bfloat16 if is_large and has_fast_bfloat16(device) else dtype
 
 
 @cache
-def _has_fast_bfloat16(device: torch.device) -> bool:
+def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities()

@@ -11,6 +11,7 @@ from corpus import Corpus, Windows
 from muon_h import MuonH
 from tuning import Choice, best, edges, search
 
+from gen_stiefel.experiments import baseline
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.runs import RunFolder
 from gen_stiefel.experiments.settings import Runtime
@@ -151,6 +152,20 @@ def test_muon_h_moves_along_the_polar_factor_by_its_rate_and_keeps_the_norm():
         weight.detach(), moved * start.norm() / moved.norm(), atol=0.01, rtol=0
     )
     assert weight.detach().norm() == pytest.approx(start.norm())
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
+def test_the_baseline_follows_torchs_muon_where_bfloat16_is_slow(shape, monkeypatch):
+    monkeypatch.setattr(baseline, "has_fast_bfloat16", lambda device: False)
+    start, gradients = torch.randn(shape), torch.randn(3, *shape)
+    moves = []
+    for kind in (baseline.Muon, torch.optim.Muon):
+        weight = torch.nn.Parameter(start.clone())
+        optimizer = kind([weight], lr=0.1, momentum=0.8, weight_decay=0.2)
+        for weight.grad in gradients:
+            optimizer.step()
+        moves.append(weight.detach() - start)
+    assert 0 < torch.dist(*moves) < 0.03 * moves[1].norm()
 
 
 def test_runs_of_one_size_share_their_compiled_network(graphs):

@@ -181,7 +181,7 @@ def test_a_spectral_step_along_a_long_gradient_of_rank_one(n, p):
 )
 @pytest.mark.parametrize("rank", [1, 130])
 def test_a_direction_in_bfloat16_leaves_the_point_exact(manifold, shape, rank, monkeypatch):
-    monkeypatch.setattr("gen_stiefel.backend.precision._has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("gen_stiefel.backend.precision.has_fast_bfloat16", lambda device: True)
     start = manifold.random(shape)
     gradient = torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
     exact, x = (

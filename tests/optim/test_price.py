@@ -29,7 +29,7 @@ def test_a_kept_gram_matrix_adds_one_exact_product(shape):
 @pytest.mark.parametrize("shape", [(128, 128), (300, 60), (8192, 2)])
 @pytest.mark.parametrize("gradient", ["dense", "rank one", "one entry"])
 def test_bfloat16_products_at_any_rate(lr, shape, gradient, either_switch, monkeypatch):
-    monkeypatch.setattr("gen_stiefel.backend.precision._has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("gen_stiefel.backend.precision.has_fast_bfloat16", lambda device: True)
     x = geoopt.ManifoldParameter(gs.GeneralizedStiefel().origin(*shape))
     optimizer = gs.optim.CayleyMuon([x], lr, momentum=0.5)
     for step in range(8):  # nothing averages the rounding of a sparse step

@@ -21,7 +21,7 @@ each_rule = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def _bfloat16_on_any_cpu(monkeypatch):
-    monkeypatch.setattr("gen_stiefel.backend.precision._has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("gen_stiefel.backend.precision.has_fast_bfloat16", lambda device: True)
 
 
 def linear(inputs, outputs, manifold="sphere", dtype=torch.float32):
