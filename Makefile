@@ -19,6 +19,7 @@ docs: $(VENV)/.dev
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.price
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing, so that it runs offline: in .venv if there is one, or else in $(PYTHON).

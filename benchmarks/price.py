@@ -42,6 +42,10 @@ class Products(TorchDispatchMode):
             kind = "TF32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
             kind = "bfloat16" if left.dtype == torch.bfloat16 else kind
             self.flops[kind] += 2 * left.numel() * right.shape[-1]
+            if kind == "bfloat16":  # which a processor may take minutes to emulate
+                product = func(*(tensor.float() for tensor in args), **(kwargs or {}))
+                in_place = func.overloadpacket.__name__.endswith("_")
+                return args[0].copy_(product) if in_place else product.bfloat16()
         return func(*args, **(kwargs or {}))
 
 
@@ -59,9 +63,9 @@ def flops(step: str, shape: tuple[int, int]) -> dict[str, float]:
             as_accelerator(),
             mock.patch.object(precision, "has_fast_bfloat16", return_value=True),
         ):
-            optimizer.step()
-            with Products() as products:
-                optimizer.step()
+            for _ in range(2):
+                with Products() as products:
+                    optimizer.step()
     finally:
         torch.set_float32_matmul_precision(before)
     return {kind: products.flops[kind] / (min(shape) ** 2 * max(shape)) for kind in COSTS}

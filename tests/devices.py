@@ -81,3 +81,14 @@ class SinglePrecisionDevice(TorchDispatchMode):
             self._memory[storage] = torch.UntypedStorage(storage.nbytes())
         view = torch.empty(0, dtype=value.dtype)
         return view.set_(self._memory[storage], value.storage_offset(), value.shape, value.stride())
+
+
+class IntelProducts(TorchDispatchMode):
+    """Rounds the factors of products to TF32's 10 bits while oneDNN's flag allows it."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_product = func.overloadpacket.__name__.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm")
+        if is_product and torch.backends.mkldnn.allow_tf32 and args[-1].dtype == torch.float32:
+            rounded = ((t.view(torch.int32) + 2**12 & -(2**13)).view(t.dtype) for t in args[-2:])
+            args = *args[:-2], *rounded
+        return func(*args, **(kwargs or {}))

@@ -62,7 +62,7 @@ def roundoff(dtype: torch.dtype, device: torch.device) -> float:
     exact = torch.finfo(dtype).eps / 2
     if is_double(dtype) or is_half(dtype):
         return exact
-    if device.type == "xpu" and _ONEDNN.allow_tf32:
+    if _ONEDNN.allow_tf32:  # which only a build for Intel's GPUs has
         return _ROUNDOFF["tf32"]
     return _ROUNDOFF.get(_MATMUL_SETTINGS[device.type != "cuda"].fp32_precision, exact)
 
@@ -130,7 +130,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Suspend autocast, TF32 and bfloat16 matrix products."""
     is_lowered = any(setting.fp32_precision in _ROUNDOFF for setting in _MATMUL_SETTINGS)
-    if is_lowered or device.type == "xpu" or _SHIELD.holders:
+    if is_lowered or _ONEDNN.allow_tf32 or _SHIELD.holders:
         return _SHIELD.held(device)
     return without_autocast(device)
 
@@ -169,7 +169,7 @@ class _Shield:
             torch.set_float32_matmul_precision("highest")
         for setting in _MATMUL_SETTINGS:
             setting.fp32_precision = "ieee"
-        if _ONEDNN.allow_tf32:  # Intel's GPUs
+        if _ONEDNN.allow_tf32:
             self._undo.callback(setattr, _ONEDNN, "allow_tf32", True)
             _ONEDNN.allow_tf32 = False
 

@@ -24,10 +24,12 @@ def register(optimizer: Any) -> str:
 def step(optimizer: Any) -> None:
     # Read as an attribute, the groups would make every rate a constant of the graph.
     handle, groups = optimizer._handle, optimizer.__dict__["param_groups"]
-    _mark_static(handle)
-    have_gradients = tuple([param.grad is not None for g in groups for param in g["params"]])
     # Looking at each S here makes a new one compile the step again.
-    if not _assemble(handle, have_gradients) or _has_overlap(optimizer._assembly):
+    if (
+        not _mark_static(handle)
+        or not _assemble(handle, tuple([p.grad is not None for g in groups for p in g["params"]]))
+        or _has_overlap(optimizer._assembly)
+    ):
         torch.compiler.disable(optimizer._eager_step)()
         return
     assembly = optimizer._assembly
@@ -40,11 +42,14 @@ def step(optimizer: Any) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _mark_static(handle: str) -> None:
+def _mark_static(handle: str) -> bool:
     """As for torch's own optimizers. Only then can the gradient of a geoopt parameter be traced."""
+    if not (mark := getattr(torch._dynamo, "mark_static_address", None)):  # which is private
+        return False
     for group in _OPTIMIZERS[handle].param_groups:
         for param in group["params"]:
-            torch._dynamo.mark_static_address(param, guard=True)
+            mark(param, guard=True)
+    return True
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

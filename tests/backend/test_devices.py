@@ -10,8 +10,9 @@ from torch import nn
 import gen_stiefel as gs
 from benchmarks.workloads import trainable, workloads
 from gen_stiefel.backend import precision, products
+from gen_stiefel.backend.device import as_accelerator
 from gen_stiefel.backend.precision import full_precision
-from tests.devices import Launches, SinglePrecisionDevice
+from tests.devices import IntelProducts, Launches, SinglePrecisionDevice
 from tests.support import (
     FORMS,
     LEARNABLE,
@@ -201,12 +202,17 @@ def test_the_old_and_new_tf32_flags_agree_during_a_step(lower):
             flags.fp32_precision = "none"
 
 
-def test_tf32_is_suspended_on_intel_gpus(monkeypatch):
-    flags = type("Flags", (), {"allow_tf32": True})()
-    monkeypatch.setattr(precision, "_ONEDNN", flags)
-    with full_precision(torch.device("xpu")):
-        assert not flags.allow_tf32
-    assert flags.allow_tf32
+@pytest.mark.parametrize("kind", [gs.optim.CayleySGD, STOCK[0]])
+def test_the_constraint_holds_under_the_tf32_of_intel_gpus(kind, monkeypatch):
+    gs.constrain(layer := nn.Linear(96, 48, bias=False), weights="*")
+    optimizer, x = kind(layer.parameters(), lr=0.1), matrix(layer.weight).float()
+    monkeypatch.setattr(type(torch.backends.mkldnn), "allow_tf32", True)
+    with as_accelerator(), IntelProducts():
+        assert (x.T @ x - torch.eye(48)).abs().max() > 1e-5
+        for layer.weight.grad in torch.randn(5, 48, 96):
+            optimizer.step()
+    assert gram_error(matrix(layer.weight)) < 1e-5
+    assert torch.backends.mkldnn.allow_tf32
 
 
 @pytest.mark.parametrize("operator", [None, type("Changed", (), {"default": lambda a, *_: a})])

@@ -113,6 +113,13 @@ def test_a_compiled_step_notices_a_write(init, either_switch):
     torch.testing.assert_close(model[3].weight.detach(), written / 3, atol=1e-2, rtol=0)
 
 
+def test_a_missing_private_name_costs_only_speed(monkeypatch):
+    monkeypatch.delattr("torch._dynamo.mark_static_address")
+    compiled, eager = _pair(OURS[0])
+    _train_compiled(*compiled, 2), train(*eager, 2)
+    assert_same_state(compiled[0], eager[0])
+
+
 def test_a_step_with_an_overlap_runs_outside_the_graph():
     model = constrained_cnn(overlap="kronecker")
     compiled, eager = (
