@@ -83,12 +83,26 @@ class SinglePrecisionDevice(TorchDispatchMode):
         return view.set_(self._memory[storage], value.storage_offset(), value.shape, value.stride())
 
 
-class IntelProducts(TorchDispatchMode):
-    """Rounds the factors of products to TF32's 10 bits while oneDNN's flag allows it."""
+class LoweredPrecision(TorchDispatchMode):
+    """Drops the last bits of float32 factors as a GPU does, on any CPU, while torch allows it."""
+
+    def __init__(self, setting, bits):
+        super().__init__()
+        self.setting, self.bits, self.rounded = setting, bits, 0
+
+    def __enter__(self):
+        torch.set_float32_matmul_precision(self.setting)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        torch.set_float32_matmul_precision("highest")
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_product = func.overloadpacket.__name__.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm")
-        if is_product and torch.backends.mkldnn.allow_tf32 and args[-1].dtype == torch.float32:
-            rounded = ((t.view(torch.int32) + 2**12 & -(2**13)).view(t.dtype) for t in args[-2:])
-            args = *args[:-2], *rounded
+        on_intel = torch.backends.mkldnn.allow_tf32
+        is_lowered = on_intel or torch.get_float32_matmul_precision() != "highest"
+        if "mm" in func.__name__ and is_lowered and args[-1].dtype == torch.float32:
+            self.rounded += 1
+            whole = [t.view(torch.int32) + (1 << self.bits - 1) for t in args[-2:]]
+            args = *args[:-2], *((t >> self.bits << self.bits).view(torch.float32) for t in whole)
         return func(*args, **(kwargs or {}))

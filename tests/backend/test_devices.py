@@ -12,7 +12,7 @@ from benchmarks.workloads import trainable, workloads
 from gen_stiefel.backend import precision, products
 from gen_stiefel.backend.device import as_accelerator
 from gen_stiefel.backend.precision import full_precision
-from tests.devices import IntelProducts, Launches, SinglePrecisionDevice
+from tests.devices import Launches, LoweredPrecision, SinglePrecisionDevice
 from tests.support import (
     FORMS,
     LEARNABLE,
@@ -207,7 +207,7 @@ def test_the_constraint_holds_under_the_tf32_of_intel_gpus(kind, monkeypatch):
     gs.constrain(layer := nn.Linear(96, 48, bias=False), weights="*")
     optimizer, x = kind(layer.parameters(), lr=0.1), matrix(layer.weight).float()
     monkeypatch.setattr(type(torch.backends.mkldnn), "allow_tf32", True)
-    with as_accelerator(), IntelProducts():
+    with as_accelerator(), LoweredPrecision("highest", 13):
         assert (x.T @ x - torch.eye(48)).abs().max() > 1e-5
         for layer.weight.grad in torch.randn(5, 48, 96):
             optimizer.step()

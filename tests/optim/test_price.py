@@ -5,6 +5,7 @@ import torch
 
 import gen_stiefel as gs
 from benchmarks.price import flops, price
+from tests.devices import LoweredPrecision
 from tests.support import gram_error
 
 import geoopt
@@ -55,27 +56,3 @@ def test_lowered_precision_at_the_longest_steps(setting, bits, kind, shape, norm
             optimizer.step()
             assert gram_error(x) < 1e-5
     assert products.rounded
-
-
-class LoweredPrecision(torch.utils._python_dispatch.TorchDispatchMode):
-    """Rounds float32 factors as a GPU does under this setting, on any CPU."""
-
-    def __init__(self, setting, bits):
-        super().__init__()
-        self.setting, self.bits, self.rounded = setting, bits, 0
-
-    def __enter__(self):
-        torch.set_float32_matmul_precision(self.setting)
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        torch.set_float32_matmul_precision("highest")
-        return super().__exit__(*error)
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_lowered = torch.get_float32_matmul_precision() != "highest"
-        if "mm" in func.__name__ and is_lowered and args[-1].dtype == torch.float32:
-            self.rounded += 1
-            whole = [t.view(torch.int32) + (1 << self.bits - 1) for t in args[-2:]]
-            args = *args[:-2], *((t >> self.bits << self.bits).view(torch.float32) for t in whole)
-        return func(*args, **(kwargs or {}))
