@@ -44,7 +44,8 @@ class Gains:
     """Each output's filter is that of Q, times its gain. A gain of zero hides its filter."""
 
     def error(self, manifold: Any, x: Tensor) -> Tensor:
-        gram = manifold.gram(manifold.from_points(_divided(manifold, widen(x), least_share=0)[0]))
+        q, _ = _divided(manifold, widen(x), least_share=0)
+        gram: Tensor = manifold.gram(manifold.from_points(q))
         return (gram - identity_like(gram) * (gram != 0)).abs().max()
 
     def split(self, manifold: Any, x: Tensor) -> tuple[Tensor, Tensor | float]:

@@ -202,7 +202,8 @@ class Bucket:
         if self.capturable or torch.compiler.is_compiling():  # too late to skip a rate of 0
             moves = self._rates.tensors[0] != 0
             pairs: Any = zip(new, self._state(new.momentum), strict=True)
-            new = State(*(a if a is None else torch.where(moves, a, b) for a, b in pairs))
+            kept: Any = (a if a is None else torch.where(moves, a, b) for a, b in pairs)
+            new = State(*kept)
             torch.foreach.add_(steps, [moves.long()] * len(steps))
         else:
             torch.foreach.add_(steps, 1)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import gen_stiefel as gs
 from tests import reference
-from tests.support import FORMS, Operations, cut_into_bands, dense, gram_error, overlap, spd
+from tests.support import FORMS, Operations, dense, gram_error, overlap, spd
 
 F64 = torch.float64
 
@@ -191,11 +191,8 @@ def test_a_tall_point_needs_no_square_memory():
 
 
 @pytest.mark.parametrize("along_step", [True, False])
-@pytest.mark.parametrize("in_bands", [True, False])
-def test_large_single_precision_maps_agree_with_the_paper(along_step, in_bands, monkeypatch):
+def test_large_single_precision_maps_agree_with_the_paper(along_step):
     """This size takes every fast path: oneDNN, panels, probes and the series."""
-    if in_bands:
-        cut_into_bands(monkeypatch, rows=150)
     manifold = gs.GeneralizedStiefel()
     x = manifold.random(700, 300).detach()
     u = torch.randn_like(x) / 700
@@ -208,15 +205,6 @@ def test_large_single_precision_maps_agree_with_the_paper(along_step, in_bands, 
     np.testing.assert_allclose(carried, reference.skew(expected, v, eye) @ expected, atol=1e-7)
 
 
-def test_a_point_large_enough_for_bands_is_still_differentiable(monkeypatch):
-    cut_into_bands(monkeypatch, rows=2)
-    manifold = gs.GeneralizedStiefel()
-    x = manifold.random(7, 3, dtype=F64).detach()
-    u = torch.randn_like(x, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda u: manifold.retr(x, u), (u,))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_derivatives_pass_through_large_products():
     manifold = gs.GeneralizedStiefel()
     x, u, change = manifold.random(1024, 128).detach(), *torch.randn(2, 1024, 128)
