@@ -1,7 +1,7 @@
 """Orthogonal convolutions beside orthogonium's and deel-torchlip's.
 
     python -m benchmarks.certified_peers steps
-    python -m benchmarks.certified_peers accuracy ~/cifar10 --validate --runs ours,muon,0.06
+    python -m benchmarks.certified_peers accuracy ~/cifar10 --validate --runs ours,muon,0.06,1
 
 The peers come with the extra `peers`.
 """
@@ -20,22 +20,29 @@ from torch import nn
 
 import gen_stiefel as gs
 from benchmarks.timing import Contender, describe_machine, measure
+from gen_stiefel.backend.precision import fastest_dtype, roundoff
 from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.geometry.metric import EUCLIDEAN
+from gen_stiefel.optim.functional import matrix_sign
 from recipes import certified
 
 BIAS_LR = 3e-3
 RADIUS = certified.Certification.radius
 # Library, optimizer, rate and temperature: the best of each library on validation images.
-TUNED = ("ours,muon,0.06,0.25",)
+TUNED = ("ours,muon,0.12,1.2", "torchlip,muon,0.2,1", "orthogonium-default,muon,0.2,1.2")
 TIMED = {
     "plain,adam": 1e-3,
-    "ours,muon": 0.06,
+    "ours,muon": 0.12,
+    "torchlip,muon": 0.2,
+    "orthogonium-default,muon": 0.2,
+    "orthogonium-qr,muon": 0.2,
+    "ours,adam": 0.4,
     "torchlip,adam": 3e-3,
-    "orthogonium-default,adam": 3e-3,
-    "orthogonium-qr,adam": 3e-3,
-    "orthogonium-cholesky,adam": 3e-3,
+    "orthogonium-default,adam": 5e-3,
+    "orthogonium-qr,adam": 5e-3,
+    "orthogonium-cholesky,adam": 5e-3,
 }
 # deel-torchlip iterates for longer once its weights have left their orthogonal start.
 SETTLING_STEPS = 10
@@ -62,24 +69,34 @@ def layers(library: str) -> tuple[Callable[..., nn.Module], Callable[..., nn.Mod
     raise ValueError(f"unknown library {library!r}")
 
 
-class StackMuon(torch.optim.Muon):
-    """`torch.optim.Muon` on the peers' free weights: kernels, and orthogonium's stacks of bases."""
+class FreeMuon(torch.optim.Optimizer):
+    """Muon for the peers' free weights: kernels, and orthogonium's stacks of bases.
+
+    torch's takes only matrices, and only in bfloat16, which many CPUs emulate. This one has the
+    matrix sign and the precision of `CayleyMuon`, so that the peers pay no more for it. Its rate is
+    likewise an angle, since the peers' weights start at very different sizes.
+    """
 
     def __init__(self, weights: list[nn.Parameter], lr: float) -> None:
-        self._weights = weights
-        matrices = [nn.Parameter(m) for weight in weights for m in self._cut(weight.detach())]
-        super().__init__(matrices, lr, weight_decay=0, momentum=0.8)
+        super().__init__(weights, {"lr": lr, "momentum": 0.8})
+        for weight in weights:
+            size = torch.linalg.matrix_norm(self._matrices(weight.detach()), 2).mean()
+            self.state[weight] = {"momentum": torch.zeros_like(weight), "size": float(size)}
 
     @staticmethod
-    def _cut(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _matrices(weight: torch.Tensor) -> torch.Tensor:
         is_stack = weight.dim() == 3 or (weight.dim() == 4 and len(weight) == 1)
-        return weight.flatten(0, -3).unbind() if is_stack else (weight.flatten(1),)
+        return weight if is_stack else weight.flatten(1)
 
+    @torch.no_grad()
     def step(self) -> None:
-        gradients = [g for weight in self._weights for g in self._cut(weight.grad)]
-        for matrix, gradient in zip(self.param_groups[0]["params"], gradients, strict=True):
-            matrix.grad = gradient
-        super().step()
+        (group,) = self.param_groups
+        for weight, state in self.state.items():
+            momentum = state["momentum"].mul_(group["momentum"]).add_(weight.grad)
+            ahead = self._matrices(weight.grad.add(momentum, alpha=group["momentum"]))
+            dtype = fastest_dtype(weight.dtype, weight.device, weight.numel())
+            sign = matrix_sign(ahead.to(dtype), EUCLIDEAN, roundoff(dtype, weight.device))
+            weight.sub_(sign.reshape_as(weight), alpha=group["lr"] * state["size"])
 
 
 def optimizers(
@@ -91,7 +108,7 @@ def optimizers(
         return [kind(params, lr, euclidean_lr=BIAS_LR, **options)]
     weights, biases = ([p for p in params if (p.dim() > 1) == side] for side in (True, False))
     adam = partial(torch.optim.Adam, fused=True, **options)
-    return [{"muon": StackMuon, "adam": adam}[rule](weights, lr), adam(biases, BIAS_LR)]
+    return [{"muon": FreeMuon, "adam": adam}[rule](weights, lr), adam(biases, BIAS_LR)]
 
 
 def steps(
@@ -163,7 +180,7 @@ class Run:
 
     def __init__(self, name: str, batches: Batches, size: Size, seed: int) -> None:
         library, rule, lr, temperature = name.split(",")
-        self.name, self.temperature = name, float(temperature)
+        self.name, self.batches, self.temperature = name, batches, float(temperature)
         self.steps, self.seconds, self.progress = 0, 0.0, 0.0
         *_, side, channels = batches.train.images.shape
         self.shape = channels, side, len(batches.data.classes), size.width, size.depth
@@ -196,6 +213,15 @@ class Run:
                 param.copy_(getattr(trained, name))
         return plain
 
+    def score(self) -> str:
+        plain = self.plain().to(self.batches.world.device)
+        if not all(param.isfinite().all() for param in plain.parameters()):
+            return "diverged"
+        radii, bound = certified.certify(plain, self.batches)
+        clean, proven = (certified.share_above(radii, radius) for radius in (0, RADIUS))
+        name = self.batches.held_out_name
+        return f"bound {bound:.4f}, {name} accuracy {clean:.2%}, certified {proven:.2%}"
+
 
 def take_turn(run: Run, device: torch.device, budget: float) -> None:
     """Step for a hundredth of the budget. A CPU counts its own time, and a GPU the clock's."""
@@ -213,7 +239,7 @@ def accuracy(
     /,
     runs: tuple[str, ...] = TUNED,
     size: tyro.conf.OmitArgPrefixes[Size] = Size(),
-    seconds: float = 40,
+    seconds: float = 50,
     seeds: tuple[int, ...] = (0,),
     validate: bool = False,
     device: str = "cpu",
@@ -237,13 +263,7 @@ def accuracy(
         while (last := min(field, key=lambda run: run.seconds)).progress < 1:
             take_turn(last, target, seconds)
         for run in field:
-            radii, bound = certified.certify(run.plain().to(target), batches)
-            clean, proven = (certified.share_above(radii, radius) for radius in (0, RADIUS))
-            print(
-                f"{run.name:<40} seed {seed}: {run.steps:4} steps, bound {bound:.4f}, "
-                f"{images.held_out_name} accuracy {clean:.2%}, certified {proven:.2%}",
-                flush=True,
-            )
+            print(f"{run.name:<36} seed {seed}: {run.steps:4} steps, {run.score()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ deep CCA the views are the features of two networks, which learn along with U an
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from sklearn.datasets import load_linnerud
@@ -37,6 +38,8 @@ class DeepCCA:
     """Rate of the whitening layers."""
     euclidean_lr: float = 3e-3
     """Rate of the hidden layers."""
+    ridge: float = 1e-3
+    """Added to the features' variances, so that whitening does not amplify the faintest."""
     image_size: int | None = None
     """Side to which your own images are scaled (32)."""
     train_size: int | None = None
@@ -47,7 +50,7 @@ class DeepCCA:
     device: str = "auto"
 
     def __post_init__(self) -> None:
-        limits = {"components": self.width, "lr": 1e3, "euclidean_lr": 1e3}
+        limits = {"components": self.width, "lr": 1e3, "euclidean_lr": 1e3, "ridge": 1e3}
         for name, limit in limits.items():
             if not 0 < getattr(self, name) <= limit:
                 raise ExperimentError(f"{flag(name)} must be positive and at most {limit}.")
@@ -125,7 +128,8 @@ def train(
 def deep_cca(batches: Batches, run: DeepCCA) -> Halves:
     """Return two trained networks. Their outputs are white, so a product is a correlation."""
     torch.manual_seed(run.seed)
-    model = Halves(batches, run.width, lambda: gs.nn.WhiteningLinear(run.width, run.components))
+    head = partial(gs.nn.WhiteningLinear, run.width, run.components, eps=run.ridge)
+    model = Halves(batches, run.width, head)
     optimizer = gs.optim.CayleyMuon(model.parameters(), run.lr, euclidean_lr=run.euclidean_lr)
     train(model, lambda views: -(views[0] * views[1]).sum(1).mean(), optimizer, batches, run)
     return model

@@ -53,7 +53,7 @@ class Certification:
     """Rate of the orthogonal factors."""
     euclidean_lr: float = 3e-3
     """Rate of the biases."""
-    temperature: float = 0.25
+    temperature: float = 1.0
     """Divides the scores in the loss. A lower one trades certified accuracy for clean."""
     epochs: int = 20
     batch_size: int = 128

@@ -31,7 +31,7 @@ class CopyTask:
     method: Literal["muon", "matrix_exp", "cayley", "householder"] = "muon"
     """muon is CayleyMuon. The others are the maps of torch's `orthogonal`, with Adam."""
     lr: float | None = None
-    """Rate of the recurrent weight: 0.5/delay."""
+    """Rate of the recurrent weight: 0.5/delay, or with Adam 0.04/delay."""
     bias_lr: float | None = None
     """Rate of modReLU's bias: 0.1/delay."""
     euclidean_lr: float = 0.1
@@ -86,8 +86,9 @@ def build_optimizer(model: OrthogonalRNN, run: CopyTask) -> torch.optim.Optimize
     else:
         parametrizations.orthogonal(model.recurrent, orthogonal_map=run.method)
     # What acts at every time step needs a rate that falls with their number.
+    lr = run.lr or (0.5 if run.method == "muon" else 0.04) / run.delay
     groups: list[Any] = [
-        {"params": model.recurrent.parameters(), "lr": run.lr or 0.5 / run.delay},
+        {"params": model.recurrent.parameters(), "lr": lr},
         {"params": [model.bias], "lr": run.bias_lr or 0.1 / run.delay},
         {"params": [*model.read.parameters(), *model.write.parameters()], "lr": run.euclidean_lr},
     ]
