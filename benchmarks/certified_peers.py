@@ -22,8 +22,8 @@ import gen_stiefel as gs
 from benchmarks.timing import Contender, describe_machine, measure
 from gen_stiefel.backend.precision import fastest_dtype, roundoff
 from gen_stiefel.experiments.batches import Batches
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.experiments.world import World
 from gen_stiefel.geometry.metric import EUCLIDEAN
 from gen_stiefel.optim.functional import matrix_sign
 from recipes import certified

@@ -19,9 +19,9 @@ import gen_stiefel as gs
 from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.experiments.console import progress_bar
-from gen_stiefel.experiments.distributed import World, take_device
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.settings import Settings, flag
+from gen_stiefel.experiments.world import World, take_device
 
 
 @dataclass(frozen=True)
@@ -125,13 +125,33 @@ def train(
                 bar.advance(task)
 
 
+@dataclass
+class CorrelationLoss:
+    """Minus the canonical correlations of two white views, however their outputs are paired.
+
+    A small batch's own would overstate them, so they come from a running cross-covariance, whose
+    past counts for `memory` samples.
+    """
+
+    memory: int
+    past: Tensor | float = 0.0
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        first, second = views
+        share = len(first) / (len(first) + self.memory)
+        cross = (1 - share) * self.past + share * first.T @ second / len(first)
+        self.past = cross.detach()
+        total: Tensor = torch.linalg.matrix_norm(cross, "nuc")
+        return -total / share
+
+
 def deep_cca(batches: Batches, run: DeepCCA) -> Halves:
     """Return two trained networks. Their outputs are white, so a product is a correlation."""
     torch.manual_seed(run.seed)
     head = partial(gs.nn.WhiteningLinear, run.width, run.components, eps=run.ridge)
     model = Halves(batches, run.width, head)
     optimizer = gs.optim.CayleyMuon(model.parameters(), run.lr, euclidean_lr=run.euclidean_lr)
-    train(model, lambda views: -(views[0] * views[1]).sum(1).mean(), optimizer, batches, run)
+    train(model, CorrelationLoss(memory=2 * run.width), optimizer, batches, run)
     return model
 
 

@@ -22,12 +22,12 @@ from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.data import Fit
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.learner import Learner
 from gen_stiefel.experiments.runs import RunFolder
 from gen_stiefel.experiments.settings import Settings
 from gen_stiefel.experiments.trainer import Trainer
+from gen_stiefel.experiments.world import World
 
 RATES = {"keep": 0.0075, "adamw": 3e-3}
 WARM_UP = 0.1  # of the run

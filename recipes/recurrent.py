@@ -15,9 +15,9 @@ from torch.nn.utils import parametrizations
 import gen_stiefel as gs
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.experiments.console import progress_bar
-from gen_stiefel.experiments.distributed import take_device
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.settings import flag
+from gen_stiefel.experiments.world import take_device
 
 LENGTH, ALPHABET = 10, 8
 BLANK, CUE = 0, ALPHABET + 1

@@ -137,7 +137,7 @@ def test_each_equation_names_a_function_that_exists():
     assert all(callable(pkgutil.resolve_name(f"gen_stiefel.{home}")) for home in homes)
 
 
-def test_the_demo_runs_from_a_built_wheel(tmp_path):
+def test_the_command_runs_from_a_built_wheel(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     site = tmp_path / "site"
@@ -146,9 +146,9 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     assert (site / "gen_stiefel" / "py.typed").exists()
     assert "gen-stiefel =" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
-    command = [sys.executable, "-m", "gen_stiefel", "train", "--out", "run"]
+    command = [sys.executable, "-m", "gen_stiefel", "train", "--epochs", "1", "--out", "run"]
     environment = {**os.environ, "PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
     result = json.loads((tmp_path / "run" / "result.json").read_text())
-    assert result["test_error"] <= 0.03
+    assert result["test_error"] < 0.5  # the whole demo is test_command.py's
     assert result["constraint_error"] < 1e-5

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gen_stiefel.experiments.data import Dataset, Split
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.experiments.world import World
 
 
 class Batches:

@@ -12,9 +12,9 @@ from torch.optim.swa_utils import update_bn
 
 import gen_stiefel as gs
 from gen_stiefel.experiments.arithmetic import autocast
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.runs import Record
 from gen_stiefel.experiments.settings import Precision
+from gen_stiefel.experiments.world import World
 
 
 class Learner:

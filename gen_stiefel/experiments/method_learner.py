@@ -10,11 +10,11 @@ from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, LRSche
 
 import gen_stiefel as gs
 from gen_stiefel.experiments.baseline import KernelMuon
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.learner import Learner
 from gen_stiefel.experiments.methods import METHODS
 from gen_stiefel.experiments.runs import Record
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.experiments.world import World
 
 from geoopt.optim import RiemannianAdam
 

@@ -17,11 +17,11 @@ from gen_stiefel.experiments.batches import normalizer
 from gen_stiefel.experiments.console import error_console, progress_bar
 from gen_stiefel.experiments.data.files import IMAGE_NAME, open_files
 from gen_stiefel.experiments.data.pixels import read_image
-from gen_stiefel.experiments.distributed import take_device
 from gen_stiefel.experiments.errors import ExperimentError, UnreadableImage, some
 from gen_stiefel.experiments.networks import build_network
 from gen_stiefel.experiments.runs import Run
 from gen_stiefel.experiments.text import printable
+from gen_stiefel.experiments.world import take_device
 
 
 class Prediction(NamedTuple):

@@ -12,9 +12,9 @@ import torch
 import tyro
 
 from gen_stiefel.experiments.data import NAMED_SETS, Dataset, Fit, load_dataset
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.methods import DEFAULT_METHOD, METHOD_SETTINGS, METHODS
+from gen_stiefel.experiments.world import World
 
 Precision = Literal["fp32", "bf16", "fp16"]
 

@@ -13,13 +13,13 @@ from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.data import NAMED_SETS, Dataset, load_dataset
 from gen_stiefel.experiments.data.folders import every_reading
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError, require_memory, some
 from gen_stiefel.experiments.method_learner import MethodLearner
 from gen_stiefel.experiments.networks import activation_bytes, build_network
 from gen_stiefel.experiments.runs import Record, Run
 from gen_stiefel.experiments.settings import Runtime, Settings
 from gen_stiefel.experiments.trainer import Trainer, derived_seed, summary
+from gen_stiefel.experiments.world import World
 
 
 def train(

@@ -13,7 +13,7 @@ from gen_stiefel.manifolds import GeneralizedGrassmann, GeneralizedStiefel
 from gen_stiefel.manifolds.layout import Layout
 from gen_stiefel.nn import paraunitary
 from gen_stiefel.nn.isometries import pair, require_tiling
-from gen_stiefel.nn.points import random_like, register_point
+from gen_stiefel.nn.parameters import random_like, register_point
 
 
 class OrthogonalLinear(nn.Linear):

@@ -14,7 +14,7 @@ from gen_stiefel.backend.precision import full_precision, working_dtype
 from gen_stiefel.geometry.spectral import with_derivatives_of
 from gen_stiefel.manifolds import GeneralizedStiefel
 from gen_stiefel.manifolds.layout import Layout
-from gen_stiefel.nn.points import random_like, register_point
+from gen_stiefel.nn.parameters import random_like, register_point
 from gen_stiefel.overlaps.running import RunningDense
 
 

@@ -6,9 +6,9 @@ from torch.nn.functional import pad
 
 from gen_stiefel.experiments.batches import Batches
 from gen_stiefel.experiments.data import Dataset, Split
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.settings import Settings
+from gen_stiefel.experiments.world import World
 
 
 def numbered(count, side=8):

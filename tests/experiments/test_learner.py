@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from gen_stiefel.experiments.distributed import World
 from gen_stiefel.experiments.method_learner import MethodLearner
 from gen_stiefel.experiments.networks import build_network
+from gen_stiefel.experiments.world import World
 from tests.experiments.support import tiny
 
 IMAGES = torch.randn(8, 1, 8, 8, generator=torch.Generator().manual_seed(0))

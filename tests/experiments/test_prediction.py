@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,7 @@ def test_a_run_that_pads_sees_the_ends_of_wide_images_and_so_do_its_predictions(
         wide[:, :9] = colour
         write_tree("set", {f"{name}/{i}.png": image_bytes(wide) for i in range(20)})
     settings = tiny(data="set", train_size=None, image_size=12, epochs=10, augment="none", fit=fit)
+    settings = replace(settings, method="cayley-muon")  # on two distinct images SGD is erratic
     assert train(settings, Path("run"), CPU)["test_error"] == error
     wrong = [p.label != Path(p.path).parent.name for p in predict("run", "set")]
     assert sum(wrong) / 40 == error

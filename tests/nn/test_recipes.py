@@ -27,7 +27,7 @@ def test_the_certified_network_is_saved_plain_and_its_figures_can_be_checked(tmp
     files = {f"{split}/{labels[i]}/{i}.png": images[i] for i, split in enumerate(splits)}
     run = certified.Certification(
         write_tree(tmp_path / "images", files),
-        radius=1.0,
+        radius=0.7,
         width=8,
         epochs=4,
         batch_size=20,
@@ -51,7 +51,7 @@ def test_the_certified_network_is_saved_plain_and_its_figures_can_be_checked(tmp
     assert gs.lipschitz_bound(plain, x[:1]) == pytest.approx(1, abs=1e-4)
     scores, classes = plain(x - images[:200].mean() / 255).topk(2)
     is_right = classes[:, 0] == torch.tensor(labels[200:260])
-    proven = is_right & (scores[:, 0] - scores[:, 1] > 2**0.5)
+    proven = is_right & (scores[:, 0] - scores[:, 1] > 2**0.5 * run.radius)
     assert result["certified_accuracy"] == pytest.approx(float(proven.float().mean()))
 
 
