@@ -146,15 +146,16 @@ def matrix_sign(v: Tensor, metric: Metric, roundoff: float) -> Tensor:
     """Scale `v` to unit norm, and then repeat V ← V(aI + bG + cG²) five times, with G = VᴴSV."""
     if v.shape[-2] < v.shape[-1]:
         return matrix_sign(v.mH, metric, roundoff).mH
-    v = _unit_matrix(v, metric)
+    v, eye = _unit_matrix(v, metric), identity_like(v)
     # The factors are polynomials in the first G, so a tall V need not meet each of them. But each
     # multiplies the rounding in G by 12, so rough products must soon take G afresh.
-    if roundoff < 1e-6:
+    is_tall = 2 * v.shape[-2] > 3 * v.shape[-1]
+    if is_tall and roundoff < 1e-6:
         gram = metric.gram(v, precise=True)
-        gram.add_(identity_like(gram), alpha=64 * roundoff)  # a negative eigenvalue would run away
-        return matmul(v, _sign_factor(gram, 5))
-    for steps in (2, 2, 1) if 2 * v.shape[-2] > 3 * v.shape[-1] else (1,) * 5:
-        v = matmul(v, _sign_factor(metric.gram(v), steps))
+        gram.add_(eye, alpha=64 * roundoff)  # a negative eigenvalue would run away
+        return matmul(v, _sign_factor(gram, eye, 5))
+    for steps in (2, 2, 1) if is_tall else (1,) * 5:
+        v = matmul(v, _sign_factor(metric.gram(v), eye, steps))
     return v
 
 
@@ -246,12 +247,12 @@ def _unit(y: Tensor) -> Tensor:
     return y * great_circles.unit_scale(y)
 
 
-def _sign_factor(gram: Tensor, steps: int) -> Tensor:
+def _sign_factor(gram: Tensor, eye: Tensor, steps: int) -> Tensor:
     def times(a: Tensor, b: Tensor) -> Tensor:  # Hermitian matrices that commute
         return adjoint_product(a, b, hermitian=True)
 
     a, b, c = _NEWTON_SCHULZ
-    factor = times(gram, gram).mul_(c).add_(gram, alpha=b).add_(identity_like(gram), alpha=a)
+    factor = times(gram, gram).mul_(c).add_(gram, alpha=b).add_(eye, alpha=a)
     if steps == 1:
         return factor
-    return times(factor, _sign_factor(times(factor, times(gram, factor)), steps - 1))
+    return times(factor, _sign_factor(times(factor, times(gram, factor)), eye, steps - 1))
