@@ -167,7 +167,7 @@ def overlaps(workload: Workload, device: torch.device) -> Case:
     contenders = {"S = I": _ours(workload.model(device), gs.optim.CayleySGD)}
     for kind in ("diagonal", "kronecker"):
         model = functools.partial(workload.model, device, overlap=kind)
-        contenders[f"{kind}, fixed"] = _ours(model(), gs.optim.CayleySGD)
+        contenders[f"{kind}, fixed"] = _ours(model(), gs.optim.CayleySGD, overlap_lr=0)
         contenders[f"{kind}, search"] = _ours(model(), gs.optim.CayleySGD, 0, overlap_lr=OVERLAP_LR)
         contenders[f"{kind}, joint"] = _ours(model(), gs.optim.CayleySGD, overlap_lr=OVERLAP_LR)
     rivals = {name: ["S = I"] for name in contenders if name != "S = I"}
