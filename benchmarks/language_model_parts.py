@@ -1,4 +1,4 @@
-"""The language model recipe with more methods: ours in parts, Muon with those parts, and SOAP.
+"""The language model recipe with more methods: ours without gains, Muon with more, and SOAP.
 
     PYTHONPATH=recipes python -m benchmarks.language_model_parts tune --methods sphere soap
 
@@ -16,12 +16,17 @@ from tuning import Choice
 
 from gen_stiefel.backend.precision import fastest_dtype, roundoff
 from gen_stiefel.experiments.cli import run_recipe
-from gen_stiefel.optim.functional import sign_in_metric
-from gen_stiefel.optim.plan import Plan
+from gen_stiefel.geometry.metric import EUCLIDEAN
+from gen_stiefel.optim.functional import matrix_sign
 
 
 class PreconditionedMuon(torch.optim.Muon):
-    """Unconstrained Muon, in the metric that `GrassmannMuon(precondition=True)` measures."""
+    """Muon in a metric on each layer's inputs, which is measured from the gradients.
+
+    The step is msign(UR)Rᵀ, at the length of that sign. R shrinks along the inputs in which
+    A = URRᵀ is largest, and relaxes towards I. At rest it is about the inverse fourth root of the
+    mean of UᵀU, as in Shampoo.
+    """
 
     @torch.no_grad()
     def step(self) -> None:
@@ -34,11 +39,18 @@ class PreconditionedMuon(torch.optim.Muon):
                 state["r"] = torch.eye(inputs, device=weight.device)
             nesterov = weight.grad + momentum * state["m"].mul_(momentum).add_(weight.grad)
             dtype = fastest_dtype(weight.dtype, weight.device, weight.numel())
-            plan = Plan(dtype, roundoff(dtype, weight.device))
-            direction, r = sign_in_metric(state["r"], nesterov.to(dtype), plan)
-            state["r"].copy_(r)
+            r = state["r"].to(dtype)
+            whitened = nesterov.to(dtype) @ r
+            sign = matrix_sign(whitened, EUCLIDEAN, roundoff(dtype, weight.device))
+            direction, a = _unit(sign @ r.T) * sign.norm(), _unit(whitened @ r.T)
+            size = (a @ a.T if outputs < inputs else a.T @ a).norm().clamp_min(1e-6)
+            state["r"].sub_(a.T @ (a @ r) / (2 * size)).mul_(0.995).diagonal().add_(0.005)
             weight.mul_(1 - lr * group["weight_decay"])
             weight.sub_(lr * max(1, outputs / inputs) ** 0.5 * direction.float())
+
+
+def _unit(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix / matrix.norm().clamp_min(1e-12)
 
 
 def soap(weights: list[nn.Parameter], lr: float, momentum: float) -> torch.optim.Optimizer:

@@ -37,7 +37,6 @@ CONTENDERS: list[dict[str, Any]] = [
     {"method": "cayley-muon", "lr": 0.06},
     {"method": "cayley-muon-joint", "lr": 0.06},
     {"method": "muon-g", "lr": 0.06},
-    {"method": "muon-g-preconditioned", "lr": 0.06},
     {"method": "cayley-sgd", "lr": 0.3},
     {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH},
     {"method": "cayley-sgd-search", "lr": 0.3, **SEARCH, "gradient": "euclidean"},
@@ -56,7 +55,6 @@ WHOLE_SET_CONTENDERS: list[dict[str, Any]] = [
     {"method": "cayley-muon", "lr": 0.03},
     {"method": "cayley-muon-joint", "lr": 0.03, "overlap_lr": 3e-3},
     {"method": "muon-g", "lr": 0.06},
-    {"method": "muon-g-preconditioned", "lr": 0.06},
 ]
 FACTORS, WHOLE_SET_FACTORS = (0.25, 0.5, 1.0, 2.0), (0.5, 1.0, 2.0)
 EUCLIDEAN_LR = 0.05

@@ -69,7 +69,6 @@ METHODS = {
     "muon-h": Method(MuonH, Choice(0.03, 0.9), prepare=add_gains),
     "cayley-muon": Method(CayleyMuon, Choice(0.03, 0.9), {}, STIEFEL),
     "grassmann-muon": Method(GrassmannMuon, Choice(0.03, 0.9), {}, SPHERE),
-    "preconditioned": Method(GrassmannMuon, Choice(0.03, 0.9), {"precondition": True}, SPHERE),
 }
 
 

@@ -156,25 +156,18 @@ def cayley_muon(x, s, lr, momentum=0.8):
         x = cayley(x, skew(x, -msign(v - share * normal, s), s), s, lr)
 
 
-def grassmann_muon(filters, lr, momentum=0.8, precondition=False):
+def grassmann_muon(filters, lr, momentum=0.8):
     def tangent(vectors):
         return np.array(
             [_clipped_tangent(y, g, None) for y, g in zip(filters, vectors, strict=True)]
         )
 
-    m, eye = np.zeros_like(filters), np.eye(filters.shape[1])
-    r = eye
+    m = np.zeros_like(filters)
     while True:
         g = yield filters
         m = momentum * m + g
         v = g + momentum * m
         normal = v - tangent(v)
         share = (normal**2).sum(1, keepdims=True) / (v**2).sum(1, keepdims=True)
-        u = v - share * normal
-        sign = msign(u @ r, np.eye(len(g)))
-        d = sign @ r.T * np.linalg.norm(sign) / np.linalg.norm(sign @ r.T)
-        d = tangent(d) * max(1, len(g) / len(eye)) ** 0.5
-        if precondition:
-            c = r @ r.T @ u.T @ u @ r @ r.T
-            r = 0.995 * (eye - c / np.linalg.norm(c) / 2) @ r + 0.005 * eye
+        d = tangent(msign(v - share * normal, np.eye(len(g)))) * max(1, len(g) / g.shape[1]) ** 0.5
         filters = np.array([_exp(y, -lr * u) for y, u in zip(filters, d, strict=True)])

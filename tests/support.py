@@ -1,5 +1,10 @@
 """Small models, problems and measurements that several test files share."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import scipy.sparse
 import torch
@@ -144,3 +149,17 @@ class Operations(TorchDispatchMode):
         sizes = [t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         self.largest = max([self.largest, *sizes])
         return result
+
+
+def run_on_two_ranks(module, folder):
+    """Run a module in two processes that meet over loopback, and return what each saved."""
+    command = [sys.executable, "-m", module, str(folder)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    root = Path(__file__).parents[1]
+    processes = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in "01"]

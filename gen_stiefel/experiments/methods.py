@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -51,9 +50,6 @@ METHODS = {
     "cayley-muon": Method("stiefel", CayleyMuon, _SPECTRAL, True),
     "cayley-muon-joint": Method("stiefel", CayleyMuon, _SPECTRAL_JOINT, True),
     "muon-g": Method("grassmann", GrassmannMuon, _SPECTRAL_G, True),
-    "muon-g-preconditioned": Method(
-        "grassmann", partial(GrassmannMuon, precondition=True), _SPECTRAL_G, True
-    ),
     "cayley-sgd": Method("stiefel", CayleySGD, _CAYLEY),
     "cayley-sgd-search": Method("stiefel", CayleySGD, _SEARCH),
     "cayley-sgd-joint": Method("stiefel", CayleySGD, _JOINT),

@@ -26,8 +26,6 @@ from gen_stiefel.optim.plain import PlainBucket
 from gen_stiefel.optim.weight_map import Part, Weight
 from gen_stiefel.overlaps.stored import is_part_of_overlap
 
-_MOST_PRECONDITIONED_INPUTS = 2**14  # at which one takes a gigabyte
-
 
 class Assembly:
     """The buckets of the parameters that have gradients, and the processes that share them."""
@@ -89,7 +87,7 @@ def signature(optimizer: Any, have_gradients: Sequence[bool], for_graph: bool) -
     facts: list[Any] = [*have_gradients, for_graph]
     for group in optimizer.param_groups:
         is_searching = search.is_overlap_group(group) and bool(group["lr"] != 0)
-        facts += id(group), is_searching, not group.get("momentum"), group.get("precondition")
+        facts += id(group), is_searching, not group.get("momentum")
         for param in group["params"]:
             own = optimizer.state.get(param, ())
             facts += id(param), param.shape, param.dtype, param.device, id(own), len(own)
@@ -144,8 +142,6 @@ def _allocate(part: Part, rule: Rule) -> None:
                 f"the optimizer's state for {manifold.layer_name!r} was saved with another view: "
                 "constrain with the view that the run which saved it had"
             )
-    if part.is_preconditioned:
-        have("preconditioner" + part.suffix, dtype, partial(_first_preconditioner, part))
     if part.has_copy:
         have("point", dtype, lambda: torch.zeros_like(param))
     else:
@@ -158,16 +154,6 @@ def _allocate(part: Part, rule: Rule) -> None:
         shape = list(part.points_shape())
         shape[inputs_dim(manifold)] = 1
         have(key + part.suffix, dtype.to_real(), partial(torch.zeros, shape))
-
-
-def _first_preconditioner(part: Part) -> Tensor:
-    *batch, _, n = part.points_shape()
-    if n > _MOST_PRECONDITIONED_INPUTS:
-        raise ValueError(
-            f"{part.manifold.layer_name!r} has {n:,} inputs, and a preconditioner takes at most "
-            f'{_MOST_PRECONDITIONED_INPUTS:,}: give it a group with "precondition": False'
-        )
-    return torch.eye(n, device=part.param.device).repeat(*batch, 1, 1)
 
 
 def _one_for_each_point(part: Part) -> tuple[int, ...]:

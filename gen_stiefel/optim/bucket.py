@@ -51,7 +51,6 @@ class Bucket:
         self.map = WeightMap(parts)
         self.like = torch.empty(0, dtype=self.map.dtype, device=parts[0].param.device)
         self.has_overlap = parts[0].has_overlap
-        self.is_preconditioned = parts[0].is_preconditioned
         self.next_metric: Metric | None = None  # while S is being learned
         self.is_idle = False
         self._is_written = self._has_new_metric = False
@@ -184,8 +183,6 @@ class Bucket:
 
     def _state(self, x: Tensor) -> State:
         m = self.map.gather(self.map.state(self.rule.momentum_key))
-        if self.is_preconditioned:
-            return State(m, preconditioner=self.map.own("preconditioner"))
         if not (key := self.rule.second_moment_key):
             return State(m)
         shape = (*x.shape[:-2], 1, 1) if self.map.is_frame else (*x.shape[:-1], 1)
@@ -202,16 +199,13 @@ class Bucket:
         if self.capturable or torch.compiler.is_compiling():  # too late to skip a rate of 0
             moves = self._rates.tensors[0] != 0
             pairs: Any = zip(new, self._state(new.momentum), strict=True)
-            kept: Any = (a if a is None else torch.where(moves, a, b) for a, b in pairs)
-            new = State(*kept)
+            new = State(*(torch.where(moves, a, b) for a, b in pairs if a is not None))
             torch.foreach.add_(steps, [moves.long()] * len(steps))
         else:
             torch.foreach.add_(steps, 1)
         self.map.scatter(self.map.state(self.rule.momentum_key), new.momentum)
         if (key := self.rule.second_moment_key) and new.second_moment is not None:
             self.map.store_own(key, new.second_moment)
-        if new.preconditioner is not None:
-            self.map.store_own("preconditioner", new.preconditioner)
 
     def _plan(self) -> Plan:
         group, dtype, device = self.group, self.map.dtype, self.like.device

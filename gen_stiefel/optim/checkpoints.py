@@ -18,7 +18,6 @@ from gen_stiefel.optim.search import complete_state, learned_factors, learned_ov
 FORMAT_VERSION = 3
 type StateDict = dict[str, Any]
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
-_MAY_BE_MISSING = {"differentiable", "precondition"}
 _OPTIONS_OF_VERSION_1 = {"euclidean_scale": 1.0, "decoupled_weight_decay": False}
 
 
@@ -90,7 +89,7 @@ def _upgraded(optimizer: Optimizer, group: StateDict, state: StateDict) -> State
         group = {**group, **_OPTIONS_OF_VERSION_1}
         if group.pop("has_moments", False) and not state.keys() & set(group["params"]):
             raise ValueError("torch.distributed.checkpoint has dropped the overlaps' moments")
-    if missing := sorted(optimizer.defaults.keys() - group.keys() - _MAY_BE_MISSING):
+    if missing := sorted(optimizer.defaults.keys() - group.keys() - {"differentiable"}):
         name = type(optimizer).__name__
         raise ValueError(f"this state was not saved by {name}: it lacks {missing}")
     return {**group, "format_version": FORMAT_VERSION}

@@ -31,13 +31,11 @@ from gen_stiefel.geometry.metric import EUCLIDEAN, Metric
 from gen_stiefel.optim.plan import SIGN_NORM, Plan
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
-_WHITENING, _RELAXATION = 0.5, 0.005
 
 
 class State(NamedTuple):
     momentum: Tensor
     second_moment: Tensor | None = None  # Adam's, one for each point
-    preconditioner: Tensor | None = None  # R, (..., n, n), of a spectral step on the sphere
 
 
 class Rates(NamedTuple):
@@ -118,15 +116,11 @@ def sphere_muon(y: Tensor, g: Tensor, state: State, rates: Rates, plan: Plan) ->
     v = torch.addcmul(g, m, rates.momentum)
     t = great_circles.project(y, v)
     u = _with_share_of_normal(t, v, squared_norm(t) / squared_norm(v), plan.noise)
-    u, r = u.to(plan.dtype), state.preconditioner
-    if r is None:
-        d = matrix_sign(u, EUCLIDEAN, plan.roundoff)
-    else:
-        d, r = sign_in_metric(r, u, plan)
+    d = matrix_sign(u.to(plan.dtype), EUCLIDEAN, plan.roundoff)
     # With more filters than inputs, the sign's rows are shorter than 1.
     angle = rates.lr * math.sqrt(max(1, y.shape[-2] / y.shape[-1]))
     rotation = great_circles.Rotation(y, great_circles.project(y, d.to(y.dtype)), -angle)
-    return Update(_unit(rotation.point()), State(m, preconditioner=r))
+    return Update(_unit(rotation.point()), State(m))
 
 
 def adam(
@@ -146,7 +140,9 @@ def matrix_sign(v: Tensor, metric: Metric, roundoff: float) -> Tensor:
     """Scale `v` to unit norm, and then repeat V ← V(aI + bG + cG²) five times, with G = VᴴSV."""
     if v.shape[-2] < v.shape[-1]:
         return matrix_sign(v.mH, metric, roundoff).mH
-    v, eye = _unit_matrix(v, metric), identity_like(v)
+    # Below this length the squares in its Gram matrix would lose their digits.
+    v = v * metric.inner(v, v).clamp_min(torch.finfo(v.dtype).tiny * 1e14).rsqrt()
+    eye = identity_like(v)
     # The factors are polynomials in the first G, so a tall V need not meet each of them. But each
     # multiplies the rounding in G by 12, so rough products must soon take G afresh.
     is_tall = 2 * v.shape[-2] > 3 * v.shape[-1]
@@ -157,23 +153,6 @@ def matrix_sign(v: Tensor, metric: Metric, roundoff: float) -> Tensor:
     for steps in (2, 2, 1) if is_tall else (1,) * 5:
         v = matmul(v, _sign_factor(metric.gram(v), eye, steps))
     return v
-
-
-def sign_in_metric(r: Tensor, u: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Return msign(UR)Rᵀ at the length of that sign, and the next R.
-
-    R shrinks along the inputs in which A = URRᵀ is largest, and relaxes towards I. At rest A is
-    nearly white, so R is about the inverse fourth root of the mean of UᵀU. No step shrinks it by
-    more than half, so it stays invertible, and nothing is ever decomposed.
-    """
-    rough = r.to(u.dtype)
-    b = matmul(u, rough)
-    sign = matrix_sign(b, EUCLIDEAN, plan.roundoff)
-    d = _unit_matrix(matmul(sign, rough.mT)) * EUCLIDEAN.inner(sign, sign).sqrt()
-    a = _unit_matrix(matmul(b, rough.mT))
-    gram = matmul(a, a.mT) if a.shape[-2] < a.shape[-1] else matmul(a.mT, a)
-    rate = _WHITENING * EUCLIDEAN.inner(gram, gram).clamp_min(1e-12).rsqrt()
-    return d, (r - matmul(a.mT, matmul(a * rate, rough))).lerp(identity_like(r), _RELAXATION)
 
 
 def correct(y: Tensor, plan: Plan) -> tuple[Tensor, Tensor | None]:
@@ -224,11 +203,6 @@ def _with_share_of_normal(t: Tensor, v: Tensor, share: Tensor, noise: float) -> 
     is_signal = share > noise * noise
     share = torch.where(is_signal, share, 0)
     return torch.addcmul(t * (is_signal * (1 - share)), v, share)
-
-
-def _unit_matrix(v: Tensor, metric: Metric = EUCLIDEAN) -> Tensor:
-    # Below this length the squares in its Gram matrix would lose their digits.
-    return v * metric.inner(v, v).clamp_min(torch.finfo(v.dtype).tiny * 1e14).rsqrt()
 
 
 def _adam_rate(v: Tensor, eps: Tensor, rates: Rates) -> Tensor:

@@ -34,7 +34,6 @@ class CayleyMuon(ManifoldOptimizer):
         params: parameters, or groups such as those of `gen_stiefel.param_groups`.
         lr: the points' rate, by default 0.06.
         momentum: in [0, 1).
-        precondition: for points on the sphere: see `GrassmannMuon`.
         momentum_dtype: `torch.bfloat16` halves the momentum's memory, for real weights.
         euclidean_lr: the rate of plain parameters whose group gives none, by default 1e-3.
         betas, eps, weight_decay, decoupled_weight_decay: for plain parameters only.
@@ -50,7 +49,6 @@ class CayleyMuon(ManifoldOptimizer):
         lr: float | Tensor | None = None,
         momentum: float = 0.8,
         *,
-        precondition: bool = False,
         momentum_dtype: torch.dtype | None = None,
         euclidean_lr: float | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -70,7 +68,6 @@ class CayleyMuon(ManifoldOptimizer):
             capturable,
             process_group,
             momentum=momentum,
-            precondition=precondition,
             betas=betas,
             eps=eps,
             **decay,
@@ -82,8 +79,5 @@ class GrassmannMuon(CayleyMuon):
 
     T and the norms act on each filter, and msign on the layer's whole matrix. Each filter then
     follows its geodesic along its row of −D, times √(filters/inputs) if that exceeds 1.
-
-    With `precondition`, msign(U) becomes msign(UR)Rᵀ: steepest descent in a metric that is measured
-    from the gradients, as in Shampoo. It saves steps, and keeps an n×n matrix R for n inputs.
-    The other arguments are `CayleyMuon`'s.
+    The arguments are `CayleyMuon`'s.
     """

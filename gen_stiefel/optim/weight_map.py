@@ -99,10 +99,6 @@ class Part:
         return isinstance(self.manifold.scale, Gains)
 
     @property
-    def is_preconditioned(self) -> bool:
-        return bool(self.group.get("precondition")) and not self.manifold.is_frame
-
-    @property
     def has_copy(self) -> bool:
         return self.is_kept or self.has_gains or is_half(self.param.dtype)
 
@@ -143,8 +139,7 @@ class WeightMap:
         self.radius = self.manifold.scale.value if isinstance(self.manifold.scale, Radius) else None
         self.is_frame = self.manifold.is_frame
         self.metric: Metric = EUCLIDEAN
-        # A preconditioner is saved, so its inputs' order must not depend on the memory format.
-        self._order = None if first.is_preconditioned else self.manifold.free_order(first.weight)
+        self._order = self.manifold.free_order(first.weight)
         if self.is_kept:
             self._probe = probes(first.points_shape()[-1], self.dtype, first.param.device)[:, 0]
 

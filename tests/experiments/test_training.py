@@ -66,7 +66,7 @@ def test_every_method_learns_and_keeps_its_constraint(method):
     assert result["test_error"] < 0.45  # chance is 0.9
     error = result["constraint_error"]
     assert error is None if method in ("sgd", "muon") else error < 1e-5
-    assert ("penalty" in result) == ("g" in method.split("-"))
+    assert ("penalty" in result) == method.endswith("-g")
     assert (result.get("condition", 1) > 1) == method.endswith(("search", "joint"))
 
 

@@ -49,7 +49,7 @@ SHARDED = {
     "sparse": (gs.optim.CayleySGD, {"include": "[35]", "overlap": "sparse"}),
     "learning": (gs.optim.CayleyMuon, {"weights": "[035].weight", "overlap": "kronecker"}),
     "gains": (
-        partial(gs.optim.GrassmannMuon, precondition=True),
+        gs.optim.GrassmannMuon,
         {"manifold": "sphere", "weights": "*", "gains": True},
     ),
     "radius": (gs.optim.CayleyMuon, {"weights": "*", "gains": True, "radius": 0.5}),

@@ -51,8 +51,6 @@ def build(name, form, schedule, init=None):
         options["gains"] = True
     model = constrained_cnn(manifold_for(kind), **options)
     optimizer = optimizer_for(model, kind, 0.01 if schedule in ("paper", "joint") else None)
-    if schedule == "gains":
-        optimizer.param_groups[0]["precondition"] = True
     schedulers = [MultiStepLR(optimizer, [2, 5], 0.5)]
     if schedule == "paper":
         schedulers.append(gs.optim.SearchThenTrain(optimizer, 3))

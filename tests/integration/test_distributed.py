@@ -1,32 +1,17 @@
 """DDP, ZeRO and FSDP, in two real processes on gloo over loopback."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.integration.ranks import OWNED, SHARDED
-from tests.support import LEARNABLE
+from tests.support import LEARNABLE, run_on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.integration.ranks", str(folder)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+    return run_on_two_ranks("tests.integration.ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", [*LEARNABLE, "given dense", "given sparse", "muon", "zero"])

@@ -2,10 +2,6 @@
 
 import copy
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +10,7 @@ from torch.testing import assert_close
 
 import gen_stiefel as gs
 from tests.nn.ranks import trained
+from tests.support import run_on_two_ranks
 
 import geoopt
 
@@ -176,15 +173,6 @@ def test_bad_input_is_named(use, cause):
 
 
 def test_two_processes_follow_one(tmp_path):
-    command = [sys.executable, "-m", "tests.nn.ranks", str(tmp_path)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
     alone = trained(lambda model: model, slice(None))
-    for rank in "01":
-        assert_close(torch.load(tmp_path / f"{rank}.pt"), [alone, alone], atol=1e-8, rtol=0)
+    for saved in run_on_two_ranks("tests.nn.ranks", tmp_path):
+        assert_close(saved, [alone, alone], atol=1e-8, rtol=0)

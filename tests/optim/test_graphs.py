@@ -63,11 +63,11 @@ def test_a_compiled_step_is_one_graph_that_follows_a_scheduler(kind, schedule):
     assert (compiled[0][3].weight - constrained_cnn()[3].weight).abs().max() > 0.01
 
 
-def test_gains_and_a_preconditioner_can_be_compiled_and_captured():
+def test_gains_can_be_compiled_and_captured():
     gs.constrain(layer := nn.Linear(6, 9, bias=False).double(), "sphere", weights="*", gains=True)
     layers, kind = [layer, copy.deepcopy(layer), copy.deepcopy(layer)], gs.optim.GrassmannMuon
     eager, capturable, traced = (
-        kind(each.parameters(), precondition=True, capturable=each is layers[1]) for each in layers
+        kind(each.parameters(), capturable=each is layers[1]) for each in layers
     )
     compiled = torch.compile(traced.step, backend="aot_eager", fullgraph=True)
     for gradient in torch.randn(4, 9, 6, dtype=torch.float64):

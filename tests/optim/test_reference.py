@@ -139,13 +139,12 @@ def test_cayley_muon_on_kernels(lr, shape):
 
 @pytest.mark.parametrize("shape", [(4, 5, 3), (1, 12, 3), (4, 1, 3)])
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("precondition", [False, True])
-def test_grassmann_muon(shape, count, precondition):
+def test_grassmann_muon(shape, count):
     model = nn.Sequential(*(nn.Conv2d(*shape, bias=False, dtype=F64) for _ in range(count)))
     gs.constrain(model.to(memory_format=torch.channels_last), "grassmann", weights="*")
     params = list(model.parameters())
-    oracle = lambda filters: reference.grassmann_muon(filters, 0.1, 0.8, precondition)  # noqa: E731
-    optimizer = gs.optim.GrassmannMuon(params, 0.1, precondition=precondition)
+    oracle = lambda filters: reference.grassmann_muon(filters, 0.1)  # noqa: E731
+    optimizer = gs.optim.GrassmannMuon(params, 0.1)
     _follow(params, lambda t: [t.flatten(1)], optimizer, oracle, steps=12)
 
 
