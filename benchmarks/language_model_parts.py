@@ -66,7 +66,6 @@ PARTS = {
     "muon-more-decay": replace(MUON, options={"weight_decay": 0.3}),
     "muon-gains": replace(MUON, prepare=add_gains),
     "muon-metric": replace(MUON, optimizer=PreconditionedMuon),
-    "muon-gains-metric": replace(MUON, optimizer=PreconditionedMuon, prepare=add_gains),
     "soap": Method(soap, Choice(0.008, 0.9)),
 }
 
