@@ -25,7 +25,7 @@ from gen_stiefel.experiments.console import console
 from gen_stiefel.experiments.errors import ExperimentError
 from gen_stiefel.experiments.grid import Grid
 from gen_stiefel.experiments.runs import Run
-from gen_stiefel.experiments.settings import Runtime, Settings
+from gen_stiefel.experiments.settings import Precision, Runtime, Settings
 from gen_stiefel.experiments.training import train
 
 SEARCH = {"overlap_lr": 1e-3}
@@ -131,6 +131,7 @@ def main(
     train_size: int = 10_000,
     epochs: int | None = None,
     width: int = 32,
+    precision: Precision = "bf16",
     grid: Grid = ONE_CORE_EACH,
 ) -> None:
     """Compare all methods: choose rates on a validation split, then test with three seeds.
@@ -138,8 +139,9 @@ def main(
     Args:
         whole: train on all the images, in place of --train-size.
         epochs: by default 12, or 8 with --whole.
+        precision: pass fp32 on a CPU without bfloat16 instructions.
     """
-    base = Settings(data, width=width, schedule="cosine", precision="bf16")
+    base = Settings(data, width=width, schedule="cosine", precision=precision)
     if whole:
         base, grid = replace(base, epochs=epochs or 8), replace(grid, out=grid.out / "whole")
         grids = [candidates(base, each, WHOLE_SET_FACTORS) for each in WHOLE_SET_CONTENDERS]

@@ -91,7 +91,7 @@ class Task:
     embedding_lr: float = 0.05
     head_lr: float = 0.004
     gain_lr: float = 0.01
-    """Rate of the normalisation layers and of any learned gains."""
+    """Rate of the normalisation layers and of MuonH's gains. Ours take 0.2 of their own rate."""
     scored_bytes: int = 2**17
     """How much of the held-out text a score takes, at most."""
     precision: Precision | None = None

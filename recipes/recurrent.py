@@ -4,6 +4,7 @@ In the copy task (Arjovsky, Shah and Bengio, 2016) a network reads ten symbols, 
 repeat them on cue. An orthogonal weight neither shrinks nor stretches the state while it waits.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from torch.nn.utils import parametrizations
 import gen_stiefel as gs
 from gen_stiefel.experiments.cli import run_recipe
 from gen_stiefel.experiments.console import progress_bar
-from gen_stiefel.experiments.errors import ExperimentError
+from gen_stiefel.experiments.errors import Diverged, ExperimentError
 from gen_stiefel.experiments.settings import flag
 from gen_stiefel.experiments.world import take_device
 
@@ -43,8 +44,8 @@ class CopyTask:
 
     def __post_init__(self) -> None:
         for name in ("delay", "hidden", "lr", "bias_lr", "euclidean_lr", "steps", "batch_size"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ExperimentError(f"{flag(name)} must be positive, not {value}.")
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ExperimentError(f"{flag(name)} must be positive and finite, not {value}.")
 
 
 class OrthogonalRNN(nn.Module):
@@ -105,7 +106,10 @@ def train(run: CopyTask) -> OrthogonalRNN:
         for _ in bar.track(range(run.steps), description="Copying"):
             inputs, targets = sequences(run.batch_size, run.delay, device)
             optimizer.zero_grad()
-            F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
+            loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+            if not loss.isfinite():
+                raise Diverged(f"The run diverged: the loss is {loss.item()}. Try lower rates.")
+            loss.backward()
             optimizer.step()
             scheduler.step()
     return model

@@ -132,7 +132,8 @@ def _allocate(part: Part, rule: Rule) -> None:
     # A whitened momentum has an order of its own, so channels_last would only cost copies.
     order = torch.contiguous_format if part.has_overlap else torch.preserve_format
     have("step" + part.suffix, torch.int64, lambda: torch.zeros(()))
-    stored = dtype if dtype.is_complex else rule.momentum_dtype or dtype
+    chosen = part.group.get("momentum_dtype", rule.momentum_dtype)
+    stored = dtype if dtype.is_complex else chosen or dtype
     have(rule.momentum_key, stored, lambda: torch.zeros_like(param, memory_format=order))
     if key := rule.second_moment_key:
         zeros = torch.zeros(_one_for_each_point(part))

@@ -113,6 +113,7 @@ class Bucket:
             x = self.map.points()
             if not self.map.is_frame:
                 if largest(great_circles.error(x)) > FAR:
+                    warn_of_far_point()
                     self.map.store(great_circles.nearest(x))
             elif not largest(drift(x, metric)) <= math.sqrt(tolerance(x)) / 6:
                 self.map.store(restore(x, metric, warn=is_written and not is_new_s))

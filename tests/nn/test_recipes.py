@@ -81,6 +81,11 @@ def test_deep_cca_beats_linear_cca_with_batches_smaller_than_its_features():
     assert total > by_scikit_learn(cca.halves) + 0.3
 
 
+def test_a_diverged_copy_task_says_so():
+    with pytest.raises(ExperimentError, match="diverged"):
+        recurrent.main(recurrent.CopyTask(delay=5, euclidean_lr=1e30, steps=5, device="cpu"))
+
+
 def test_the_copy_task_is_learned():
     run = recurrent.CopyTask(steps=100, batch_size=32, device="cpu")
     model = recurrent.train(run)

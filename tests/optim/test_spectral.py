@@ -63,3 +63,22 @@ def test_each_form_of_the_sign_follows_the_singular_values(shape, dtype, limit):
     expected = reference.msign(v.double().numpy(), np.eye(len(v)))
     ours = matrix_sign(v, EUCLIDEAN, torch.finfo(dtype).eps / 2).double().numpy()
     assert np.linalg.norm(ours - expected) < limit * np.linalg.norm(expected)
+
+
+def test_a_load_that_leaves_the_sphere_is_warned_of(either_switch):
+    layer = linear(6, 4)
+    layer.load_state_dict({"weight": 3 * layer.weight.detach()})
+    layer.weight.grad = torch.randn(4, 6)
+    with pytest.warns(RuntimeWarning, match="strayed"):
+        CayleyMuon(layer.parameters()).step()
+    assert gs.constraint_error(layer) < 1e-5
+
+
+def test_a_group_may_choose_its_momentums_dtype():
+    weights = [linear(6, 4).weight for _ in range(2)]
+    for weight in weights:
+        weight.grad = torch.randn(4, 6)
+    groups = [{"params": weights[0], "momentum_dtype": torch.bfloat16}, {"params": weights[1]}]
+    (optimizer := CayleyMuon(groups)).step()
+    dtypes = [optimizer.state[weight]["momentum_buffer"].dtype for weight in weights]
+    assert dtypes == [torch.bfloat16, torch.float32]
