@@ -42,7 +42,7 @@ def _by_rows(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Inductor, with each row's coefficients as outputs, or it would find them for each entry."""
 
     def width(node: fx.Node) -> Any:
-        shape = getattr(node.meta.get("example_value"), "shape", ())
+        shape: Any = getattr(node.meta.get("example_value"), "shape", ())
         return shape[-1] if len(shape) == 2 else None
 
     coefficients = [
