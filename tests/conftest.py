@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from gen_stiefel.backend.device import as_accelerator
 
@@ -13,7 +14,10 @@ settings.register_profile(
 settings.register_profile("thorough", deadline=None, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-torch.set_num_threads(1)  # the tensors are small, and the suite runs in several processes
+# The tensors are small, and the suite runs in several processes, whose idle threads would spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+threadpool_limits(1)
 
 
 def pytest_addoption(parser):

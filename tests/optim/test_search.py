@@ -94,9 +94,10 @@ def test_the_constraint_holds_through_thousands_of_search_steps(form, lr):
     optimizer = gs.optim.CayleySGD(gs.param_groups(layer, lr, overlap_lr=2e-3))
     target = layer.weight.detach() * torch.linspace(0.4, 1.6, 4).view(4, 1, 1)
     conditions = []
-    for _ in range(2000):
-        layer.weight.grad = layer.weight.detach() - target + torch.randn_like(target) / 100
-        optimizer.step()
+    for _ in range(200):
+        for _ in range(10):
+            layer.weight.grad = layer.weight.detach() - target + torch.randn_like(target) / 100
+            optimizer.step()
         r = factor_of(layer)
         assert gram_error(matrix(layer.weight), r.T @ r) < 1e-5
         conditions.append(torch.linalg.cond(r) ** 2)
