@@ -89,8 +89,8 @@ class Windows:
             for name, stride in (("train", 1), (self.held_out_name, self.context))
         )
 
-    def training(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """`steps` batches of random windows."""
+    def training(self, seed: int, augmented: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
+        """`steps` batches of random windows. Text is never augmented."""
         generator = torch.Generator().manual_seed(seed)
         starts = torch.randint(len(self._train), (self.steps, self.size), generator=generator)
         return (_shifted(self._train[batch]) for batch in starts.to(self.device))

@@ -52,7 +52,7 @@ class Batches:
         inputs = {"shape": shape, "mean": self.mean, "deviation": self.deviation}
         return self.data.identity() | inputs | {"train_images": len(self.train)}
 
-    def training(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def training(self, seed: int, augmented: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
         """One shuffled, augmented epoch of whole batches. `seed` decides all of it."""
         generator = torch.Generator().manual_seed(seed)
         shape = self.steps, self.batch_size
@@ -65,7 +65,7 @@ class Batches:
         plan = torch.stack([order.view(shape), rows, columns], dim=1)[..., self.world.share]
         for index, row, column in plan.to(self.world.device):
             images = self.train.images.index_select(0, index)
-            if self.augment != "none":
+            if augmented and self.augment != "none":
                 images = _crop(images, windows[row], windows[column])
             yield self._normalize(images), self.train.labels[index]
 

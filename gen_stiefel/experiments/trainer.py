@@ -30,7 +30,7 @@ class BatchSource(Protocol):
     held_out_name: str
     unit: str
 
-    def training(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]: ...
+    def training(self, seed: int, augmented: bool = True) -> Iterator[tuple[Tensor, Tensor]]: ...
     def evaluation(self) -> Iterator[tuple[Tensor, Tensor]]: ...
 
 
@@ -135,7 +135,8 @@ class Trainer:
         if all(steps * (layer.momentum or 0) >= _SETTLED for layer in learner.batch_norms):
             return self._score()
         running = [buffer.clone() for buffer in learner.batch_statistics()]
-        batches = self.batches.training(derived_seed(self.seed, epoch))
+        # The statistics are for images as they will be scored.
+        batches = self.batches.training(derived_seed(self.seed, epoch), augmented=False)
         learner.refresh_statistics(islice(batches, _REFRESH_BATCHES))
         learner.world.share_first(learner.batch_statistics())
         record = self._score()

@@ -133,6 +133,19 @@ def test_a_run_of_ten_steps_is_scored_and_exported_with_sound_statistics():
     assert score_export(OUT)[1] == pytest.approx(result["test_error"])
 
 
+def test_fresh_statistics_are_those_of_unaugmented_images():
+    settings = tiny(augment="crop-flip", standardize=False)
+    train(settings, OUT, CPU)
+    state = torch.load(OUT / "model.pt")
+    kernel, mean = (
+        next(value for key, value in state.items() if key.endswith(end))
+        for end in ("weight", "running_mean")
+    )
+    images = settings.resolved().images().train.images.permute(0, 3, 1, 2) / 255
+    pooled = torch.max_pool2d(torch.conv2d(images, kernel, padding=1), 2)
+    torch.testing.assert_close(mean, pooled.mean((0, 2, 3)))
+
+
 def test_how_often_a_short_run_is_scored_leaves_no_trace_in_it(monkeypatch):
     monkeypatch.setattr("gen_stiefel.experiments.trainer._SETTLED", 1)  # reached in epoch 3
     for every in (0, 1):
