@@ -40,7 +40,6 @@ _JOINT = _LEARNED | {"overlap": "kronecker", "overlap_lr": 3e-3, "overlap_penalt
 _JOINT |= {"lr": 0.3, "euclidean_lr": 0.05}
 _GRASSMANN = _RATES | {"lr": 0.2, "orthogonality_penalty": 0.1}
 _SPECTRAL = {"lr": 0.06, "euclidean_lr": 0.05, "manifold_momentum": 0.8}
-_SPECTRAL_G = _SPECTRAL | {"orthogonality_penalty": 0.0}
 _SPECTRAL_JOINT = _SPECTRAL | {"overlap": "kronecker", "overlap_lr": 1e-3}
 _SPECTRAL_JOINT |= {"overlap_penalty": 1e-4, "overlap_power": 2.0}
 
@@ -49,7 +48,7 @@ METHODS = {
     "muon": Method(None, KernelMuon, _SPECTRAL | {"lr": 0.03, "kernel_decay": 0.2}),
     "cayley-muon": Method("stiefel", CayleyMuon, _SPECTRAL, True),
     "cayley-muon-joint": Method("stiefel", CayleyMuon, _SPECTRAL_JOINT, True),
-    "muon-g": Method("grassmann", GrassmannMuon, _SPECTRAL_G, True),
+    "muon-g": Method("grassmann", GrassmannMuon, _SPECTRAL | {"orthogonality_penalty": 0.0}, True),
     "cayley-sgd": Method("stiefel", CayleySGD, _CAYLEY),
     "cayley-sgd-search": Method("stiefel", CayleySGD, _SEARCH),
     "cayley-sgd-joint": Method("stiefel", CayleySGD, _JOINT),
